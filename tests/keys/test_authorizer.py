@@ -9,6 +9,7 @@ from tokenbook.config.settings import ProviderSettings, Settings
 from tokenbook.keys.authorizer import RequestAuthorizer
 from tokenbook.keys.key import VirtualKey
 from tokenbook.model.errors import Rejection
+from tokenbook.wire.body import RequestBody
 from tokenbook.wire.spec import WEBSOCKET
 
 ACCOUNTS = {
@@ -33,7 +34,8 @@ def rejection(request, body=b"", form_type=None, is_confined=True, **terms):
         permit = RequestAuthorizer(key, ACCOUNTS[account], is_confined)
         permit.check_url(method, f"/{path}")
         if permit.reads_body and method != WEBSOCKET:
-            permit.check_body(json.dumps(body).encode() if type(body) is dict else body, form_type)
+            content = json.dumps(body).encode() if type(body) is dict else body
+            permit.check_body(RequestBody(content), form_type)
     except Rejection as denied:
         return f"{denied.status} {denied}"
     return None

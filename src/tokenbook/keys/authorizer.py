@@ -13,6 +13,7 @@ from tokenbook.keys.resource_refs import ReferencedResources, references_in_form
 from tokenbook.model.errors import Rejection
 from tokenbook.providers.profile import Grant
 from tokenbook.providers.registry import PATH_SEGMENTS
+from tokenbook.wire.body import RequestBody
 from tokenbook.wire.routes import KEY_ROUTES, endpoint_for
 from tokenbook.wire.spec import ID, WEBSOCKET
 
@@ -108,11 +109,14 @@ class RequestAuthorizer:
             if access.runs_model:
                 self._check_model_is_named(False)
 
-    def check_body(self, body: bytes, form_type: str | None) -> None:
-        """`body` is uncompressed. It is JSON, unless `form_type` gives a form's content type."""
-        refs = ReferencedResources()
-        if body:
-            refs = references_in_form(body, form_type) if form_type else references_in_json(body)
+    def check_body(self, body: RequestBody, form_type: str | None) -> None:
+        """The body is JSON, unless `form_type` gives a form's content type."""
+        if not body.content:
+            refs = ReferencedResources()
+        elif form_type:
+            refs = references_in_form(body.content, form_type)
+        else:
+            refs = references_in_json(body.outline.json)
         self._check_references(refs)
         if not self._access.runs_model:
             return
@@ -129,7 +133,7 @@ class RequestAuthorizer:
         """Check a message that the caller sends on a WebSocket."""
         if not (self._is_confined or self._key.models):
             return
-        self._check_references(references_in_json(message))
+        self._check_references(references_in_json(RequestBody(message).outline.json))
         # The meter looks for these exact bytes, so an escaped spelling would hide a call from it.
         may_be_escaped = b"\\u00" in message and b'"response.create"' not in message
         if may_be_escaped and json.loads(message).get("type") == "response.create":

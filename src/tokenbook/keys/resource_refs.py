@@ -1,88 +1,17 @@
 """Finds the models, files and stored responses that a request's body refers to."""
 
-import json
 import re
-from contextlib import suppress
 from email.parser import BytesHeaderParser
 from functools import lru_cache
-from typing import Any, Literal
+from typing import Any
 
-import msgspec
+import jiter
 
 from tokenbook.model.errors import Rejection
 from tokenbook.providers.profile import Grant
 from tokenbook.providers.registry import PRIVATE_DOMAINS
+from tokenbook.wire.decoding import without_lone_surrogates
 from tokenbook.wire.routes import APIS
-
-# For a body smaller than this, parsing it twice costs more than it saves.
-MIN_BYTES = 1024
-_HEAD_BYTES = 256
-
-
-class _Plain(msgspec.Struct, forbid_unknown_fields=True, gc=False):
-    """A part of a conversation, which msgspec can validate faster than we can walk it.
-
-    No subclass may have a field that `ReferencedResources` looks for.
-    """
-
-
-class _CacheControl(_Plain):
-    type: str = ""
-    ttl: str = ""
-
-
-class _TextPart(_Plain):
-    type: str = ""
-    text: str = ""
-    cache_control: _CacheControl | None = None
-
-
-class _Function(_Plain):
-    name: str = ""
-    arguments: str = ""
-
-
-class _ToolCall(_Plain):
-    id: str = ""
-    type: str = ""
-    function: _Function | None = None
-
-
-class _Turn(_Plain):
-    type: Literal["message"] = "message"
-    role: str = ""
-    name: str | None = None
-    content: str | list[_TextPart] | None = None
-    parts: list[_TextPart] = []
-    tool_calls: list[_ToolCall] | None = None
-    tool_call_id: str | None = None
-
-
-class _Conversation(msgspec.Struct, gc=False):
-    messages: msgspec.Raw = msgspec.Raw()
-    input: msgspec.Raw = msgspec.Raw()
-    contents: msgspec.Raw = msgspec.Raw()
-
-
-_conversation = msgspec.json.Decoder(_Conversation).decode
-_turns = msgspec.json.Decoder(list[_Turn]).decode
-
-
-def without_plain_turns(body: bytes) -> bytes:
-    """Return the JSON with its conversation emptied, if that has only text and tool calls."""
-    if len(body) < MIN_BYTES:
-        return body
-    with suppress(msgspec.DecodeError, UnicodeError, RecursionError):
-        fields = _conversation(body)
-        turns = bytes(fields.messages or fields.input or fields.contents)
-        _turns(turns)
-        head = turns[:_HEAD_BYTES]
-        end = len(body) - len(turns) + len(head)
-        # The position must be unambiguous, or some other part of the body might be removed.
-        if (start := body.find(head, 0, end)) == body.rfind(head, 0, end):
-            return b"%b[]%b" % (body[:start], body[start + len(turns) :])
-    return body
-
 
 MAX_FORM_PARTS = 1000
 
@@ -174,20 +103,22 @@ def _unreadable(reason: str) -> Rejection:
     return Rejection(400, "unreadable_request", message)
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    fields = dict(pairs)
-    if len(fields) != len(pairs):  # Servers differ on which one counts.
-        raise _unreadable("the request's JSON gives a field twice")
-    return fields
-
-
-_decode = json.JSONDecoder(object_pairs_hook=_without_repeats).decode
+def _decode(body: bytes) -> Any:
+    try:
+        return jiter.from_json(body, catch_duplicate_keys=True, cache_mode="keys")
+    except ValueError as error:
+        if "duplicate key" in str(error):  # Servers differ on which one counts.
+            raise _unreadable("the request's JSON gives a field twice") from None
+        if (repaired := without_lone_surrogates(body)) == body:
+            raise
+    return _decode(repaired)
 
 
 def references_in_json(body: bytes) -> ReferencedResources:
+    """A body's outline has the same references as all of it, and is quicker to read."""
     refs = ReferencedResources()
     try:
-        fields = _decode(without_plain_turns(body).decode())
+        fields = _decode(body)
         if type(fields) is not dict:
             raise ValueError
         refs.walk(fields, "")

@@ -27,6 +27,7 @@ from tokenbook.model.periods import now_ms
 from tokenbook.pricing.book import CurrentPrices
 from tokenbook.providers.profile import Provider
 from tokenbook.providers.subscriptions import login_of
+from tokenbook.wire.body import RequestBody
 from tokenbook.wire.decoding import short_name
 from tokenbook.wire.request import RequestFields, RequestWithPrompt, decompressed, key_fingerprint
 from tokenbook.wire.routes import Endpoint
@@ -84,10 +85,11 @@ def inspect_request(
     body: bytes,
     encoding: str | None,
     headers: Mapping[str, str],
+    checked: RequestBody | None = None,
 ) -> tuple[RequestFields, bytes | None]:
     """Read a request's fields, and build an uncompressed new body if usage must be requested."""
     content = decompressed(body, encoding) if encoding else body
-    fields = endpoint.spec.read_request(content)
+    fields = endpoint.spec.read_request(content, checked)
     amended = None
     if fields.streams_without_usage and to.requests_usage and endpoint.spec.needs_usage_requested:
         amended = fields.body_with_usage_requested(content)

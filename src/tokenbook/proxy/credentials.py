@@ -16,6 +16,7 @@ from tokenbook.proxy.http.exchange import Exchange
 from tokenbook.proxy.relay import Relay
 from tokenbook.proxy.upstream import Upstream
 from tokenbook.translate.routing import key_headers
+from tokenbook.wire.body import RequestBody
 from tokenbook.wire.request import decompressed
 from tokenbook.wire.routes import endpoint_for
 from tokenbook.wire.spec import WEBSOCKET
@@ -67,10 +68,10 @@ class AuthorizedRequest:
         is_long = "content-encoding" in headers or len(body) > MAX_INLINE_BYTES
         return is_long and self._authorizer.reads_body
 
-    def check_body(self, headers: CIMultiDict[str], body: bytes) -> bytes:
-        """Return the body to send. It and `headers` are normalized to what was checked."""
+    def check_body(self, headers: CIMultiDict[str], body: bytes) -> RequestBody | None:
+        """Return the body to send, if it was checked. It and `headers` are normalized to that."""
         if not self._authorizer.reads_body:
-            return body
+            return None
         encoding = ",".join(headers.popall("content-encoding", ()))
         form_type = headers.get("content-type", "")
         is_form = form_type.lower().startswith("multipart/")
@@ -79,8 +80,9 @@ class AuthorizedRequest:
         content = decompressed(body, encoding) if encoding else body
         if body and not content:
             raise Rejection(400, "unreadable_request", "the request cannot be decompressed.")
-        self._authorizer.check_body(content, form_type if is_form else None)
-        return content
+        checked = RequestBody(content)
+        self._authorizer.check_body(checked, form_type if is_form else None)
+        return checked
 
     def check_message(self, message: bytes) -> None:
         """Check a WebSocket message, and the key too, which may have expired or been revoked."""

@@ -224,12 +224,14 @@ class Forwarder:
 def _inspect(request: UpstreamRequest, body: bytes) -> _InspectedBody:
     """Check the body against the virtual key, read its fields, and ask for usage if necessary."""
     headers, endpoint = request.headers, request.endpoint
-    if request.authorized:
-        body = request.authorized.check_body(headers, body)
+    checked = request.authorized.check_body(headers, body) if request.authorized else None
+    body = checked.content if checked else body
     if endpoint is None:
         return body, UNREAD, False
     to, encoding = request.upstream.destination, headers.get("content-encoding")
-    fields, amended = inspect_request(to, endpoint, body, encoding, request.exchange.headers)
+    fields, amended = inspect_request(
+        to, endpoint, body, encoding, request.exchange.headers, checked
+    )
     if amended:
         headers.popall("content-encoding", None)
     return amended or body, fields, bool(amended)

@@ -7,7 +7,7 @@ import os
 import re
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import msgspec
@@ -18,11 +18,12 @@ from tokenbook.model.usage import STORED, ModelLimits, OutputBound, StoredInput,
 from tokenbook.providers.images import image_rule
 from tokenbook.providers.profile import Provider
 from tokenbook.providers.registry import bare_model_name, reasons_by_default
+from tokenbook.wire.body import RequestBody
 from tokenbook.wire.counts import MAX_COUNT
-from tokenbook.wire.decoding import BAD_JSON, EMPTY_OBJECT, LazyObject, dig, short_name
+from tokenbook.wire.decoding import EMPTY_OBJECT, LazyObject, dig, short_name
 from tokenbook.wire.output_cap import OutputSettings, with_fields
 from tokenbook.wire.prompt_bound import PromptBound, fingerprint, prompt_bound
-from tokenbook.wire.request import PromptLayout, RequestFields
+from tokenbook.wire.request import PromptLayout, RequestFields, RequestWithPrompt
 
 # The guess for audio whose length a request does not show.
 AUDIO_SECONDS = 600
@@ -44,6 +45,11 @@ _NO_REASONING = ("none", "disabled", 0)
 
 def unknown_limits(model: str | None) -> ModelLimits:
     return ModelLimits(bare_model_name(model or ""))
+
+
+@lru_cache(maxsize=256)
+def _top_level_names(paths: tuple[str, ...]) -> frozenset[str]:
+    return frozenset(path.partition(".")[0] for path in paths)
 
 
 class UnsentRequest(msgspec.Struct, dict=True):
@@ -69,38 +75,50 @@ class UnsentRequest(msgspec.Struct, dict=True):
         return self.limits_of(self.model_name)
 
     @cached_property
+    def _read(self) -> RequestBody:
+        fields = self.fields
+        return fields.body if isinstance(fields, RequestWithPrompt) else RequestBody(self.body)
+
+    @cached_property
     def _json(self) -> LazyObject:
-        body = self.body
-        if body.startswith(b"--"):
-            counts = {name.decode(): count.decode() for name, count in _FORM_COUNT.findall(body)}
-            body = msgspec.json.encode(counts)
-        try:
-            return LazyObject(body)
-        except BAD_JSON:
-            return EMPTY_OBJECT
+        if not self.body.startswith(b"--"):
+            return self._read.fields
+        counts = {name.decode(): count.decode() for name, count in _FORM_COUNT.findall(self.body)}
+        return LazyObject(msgspec.json.encode(counts))
 
     def field(self, path: str) -> Any:
         """Return a field's value, which may be of any type, or None. A dot leads into an object."""
         name, _, inner = path.partition(".")
-        if not self._json.lists(name):
+        if name not in self._json.views:
             return None
         value = self._json.value(name)
         value = dig(value, *inner.split(".")) if inner else value
         return self.settings.with_names(path, value) if self.settings else value
 
+    def values(self, paths: tuple[str, ...]) -> list[Any]:
+        """Return the values of those of the fields that are set. Most requests set none."""
+        if _top_level_names(paths).isdisjoint(self._json.views):
+            return []
+        return [value for value in map(self.field, paths) if value is not None]
+
     def count(self, *paths: str) -> int | None:
         """Return the largest positive count in these fields."""
-        return largest_count(*map(self.field, paths))
+        return largest_count(*values) if (values := self.values(paths)) else None
 
     @cached_property
     def prompt(self) -> PromptBound:
-        return prompt_bound(self.body, image_rule(self.model.name))
+        json, plain = self._read.outline
+        return prompt_bound(json, image_rule(self.model.name), plain)
 
     @cached_property
     def stored(self) -> StoredInput | None:
         """Identifies the input whose size the request does not show."""
         layout = self.layout or _NO_LAYOUT
-        earlier = short_name(next(filter(None, map(self.field, layout.earlier)), None))
+        if self.body and not (
+            self.prompt.stored or self.values(layout.earlier + layout.stored_ids)
+        ):
+            return None
+        earlier = short_name(next(filter(None, self.values(layout.earlier)), None))
         named = [(path, value) for path in layout.stored_ids if (value := self._stored_id(path))]
         others = [identity for identity, _ in self.prompt.stored] + [*map(_encode_id, named)]
         if not self.body:  # It could not be read, so no other call says anything about it.
@@ -131,15 +149,14 @@ class UnsentRequest(msgspec.Struct, dict=True):
     @cached_property
     def asks_for_reasoning(self) -> bool | None:
         """None if the request leaves it to the model."""
-        paths = (*self.settings.effort, *self.settings.thinking) if self.settings else ()
-        asked = [value for path in paths if (value := self.field(path)) is not None]
+        asked = self.values(self.settings.effort + self.settings.thinking if self.settings else ())
         return any(value not in _NO_REASONING for value in asked) if asked else None
 
     @cached_property
     def asked_media(self) -> str:
         """The media that the request names for its output, in lower case."""
-        paths = self.settings.media if self.settings else ()
-        return " ".join(map(str, filter(None, map(self.field, paths)))).lower()
+        asked = self.values(self.settings.media if self.settings else ())
+        return " ".join(map(str, filter(None, asked))).lower() if asked else ""
 
     @property
     def has_fallback_caps(self) -> bool:
@@ -150,7 +167,7 @@ class UnsentRequest(msgspec.Struct, dict=True):
         """The fields to write a cap to. Empty if none can be written."""
         settings = self.settings
         is_fixed = self.is_signed or self.has_fallback_caps
-        if not settings or is_fixed or self._json.json is not self.body:
+        if not settings or is_fixed or self.body.startswith(b"--") or self._json is EMPTY_OBJECT:
             return []
         present = [path for path in settings.caps if self.field(path) is not None]
         if present:

@@ -16,6 +16,8 @@ ABSENT = msgspec.Raw(b"null")
 # Decoded JSON can take 25 times its size. The largest embeddings response has fewer values.
 MAX_VALUES = 9_000_000
 MAX_NAME_LENGTH = 200
+# Takes the place of a lone surrogate, and is as long.
+REPLACEMENT = rb"\ufffd"
 
 # Group 1 is an escaped backslash or a whole surrogate pair. Any other match is a lone surrogate.
 _SURROGATES = re.compile(rb"(\\\\|\\ud[89ab]\w\w\\ud[c-f]\w\w)|\\ud[89a-f]\w\w", re.IGNORECASE)
@@ -53,13 +55,16 @@ def decode(decoder: msgspec.json.Decoder[T], data: bytes) -> T:
     try:
         return decoder.decode(data)
     except msgspec.DecodeError:
-        if sum(map(data.count, (rb"\\", rb"\ud", rb"\uD"))) > _MAX_REPAIRED_ESCAPES:
-            raise
-        # Text that was cut in the middle of an emoji is legal JSON, but msgspec rejects it.
-        repaired = _SURROGATES.sub(lambda match: match[1] or rb"\ufffd", data)
-        if repaired == data:
+        if (repaired := without_lone_surrogates(data)) == data:
             raise
         return decoder.decode(repaired)
+
+
+def without_lone_surrogates(data: bytes) -> bytes:
+    """Text that was cut in the middle of an emoji is legal JSON, but fast decoders reject it."""
+    if sum(map(data.count, (rb"\\", rb"\ud", rb"\uD"))) > _MAX_REPAIRED_ESCAPES:
+        return data
+    return _SURROGATES.sub(lambda match: match[1] or REPLACEMENT, data)
 
 
 def raw_or_none(raw: msgspec.Raw) -> bytes | None:
@@ -77,53 +82,54 @@ def dig(value: Any, *keys: str) -> Any:
 class LazyObject:
     """A JSON object whose field names are known, and whose values are decoded only on demand."""
 
-    __slots__ = ("_fields", "_inner", "json")
+    __slots__ = ("_inner", "json", "views")
 
     def __init__(self, json: bytes) -> None:
         """Raises one of BAD_JSON for anything but an object."""
         self.json = json
-        self._fields = decode(_RAW_FIELDS, json)
+        # The JSON of each field, which is not copied.
+        self.views = decode(_RAW_FIELDS, json)
         self._inner: dict[str, LazyObject] = {}
 
     def has(self, *names: str) -> bool:
         """Return whether any of these fields is present and not null."""
-        fields = self._fields
+        fields = self.views
         for name in names:  # noqa: SIM110
             if name in fields and fields[name] != ABSENT:
                 return True
         return False
 
     def has_all(self, *names: str) -> bool:
-        return names[0] in self._fields and all(map(self.has, names))  # Most fail at the first.
+        return names[0] in self.views and all(map(self.has, names))  # Most fail at the first.
 
     @property
     def names(self) -> tuple[str, ...]:
-        return tuple(self._fields)
+        return tuple(self.views)
 
     def lists(self, name: str) -> bool:
         """Return whether the field is present, even if it is null."""
-        return name in self._fields
+        return name in self.views
 
     def raw(self, name: str) -> bytes:
-        return bytes(self._fields.get(name, ABSENT))
+        return bytes(self.views.get(name, ABSENT))
 
     def value(self, name: str) -> Any:
         """Return the decoded field, or None if it is missing or cannot be decoded."""
         try:
-            return decode(ANY_VALUE, bytes(self._fields[name])) if name in self._fields else None
+            return decode(ANY_VALUE, bytes(self.views[name])) if name in self.views else None
         except BAD_JSON:
             return None
 
     def text(self, name: str) -> str:
         """Return the field if it is a string, or else an empty one."""
-        if name not in self._fields:
+        if name not in self.views:
             return ""
         value = self.raw(name)
         return str(decode(ANY_VALUE, value)) if value.startswith(b'"') else ""
 
     def inner(self, name: str) -> "LazyObject":
         """Return the field if it is an object, or else an empty one."""
-        if name not in self._fields:
+        if name not in self.views:
             return EMPTY_OBJECT
         if name not in self._inner:
             value = self.raw(name)

@@ -7,9 +7,11 @@ import string
 import msgspec
 
 from tokenbook.providers.images import ImageRule
+from tokenbook.wire.body import sample_bytes
+from tokenbook.wire.features import feature_of, find_feature
 from tokenbook.wire.media import Media, read_media
+from tokenbook.wire.token_count import sample_pieces
 
-_SAMPLE_BYTES = 2048
 _MIN_FILE_BYTES = 64
 _LETTERS = (string.ascii_letters + " ").encode()
 _NOT_ASCII = bytes(range(128, 256))
@@ -18,26 +20,6 @@ _AUDIO_TOKENS_PER_SECOND, _VIDEO_TOKENS_PER_SECOND, _PAGE_TEXT_TOKENS = 32, 320,
 _PAGE_PIXELS = (1275, 1650)
 # An image of unknown size must fit the budget as the most expensive of these.
 _USUAL_PIXELS = ((2048, 768), (2048, 2048))
-# Finds, at any depth and in any API's spelling, the features that make a request cost more than its
-# text. A quote inside a string is escaped, so only the request's own structure can match.
-_FEATURES = re.compile(
-    rb""""(?<!\\")(?:
-        (?P<file>(?:(?:image_|file_|document_|video_|audio_)?url|(?:file_?)?[dD]ata|bytes|file_id
-            |(?:file_?)?[uU]ri)"\s*:\s*"|input_audio"\s*:\s*"|images"\s*:\s*\[\s*")
-        | (?P<item>item_reference")
-        | (?P<reasoning_id>id"\s*:\s*"rs_)
-        | (?P<reasoning>encrypted_content"\s*:\s*")
-        | (?P<cache>cache(?:_control|Point)")
-        | (?P<long_cache>ttl"\s*:\s*"1h")
-        | (?P<audio>(?:input_)?audio["/])
-        | (?P<search>(?:(?:openrouter:|enable_)?web_search|google_?[sS]earch)\w*"|id"\s*:\s*"web")
-        | (?P<server_tool>(?:file_?[sS]earch|web_fetch|url_?[cC]ontext|mcp|advisor|image_generation
-            |code_?(?:interpreter|[eE]xecution)|tool_search|computer)\w*")
-        | (?P<tools>tool(?:s|Config)"\s*:\s*[\[{]\s*[{"])
-        | (?P<instructions>(?:citations|json_schema)"|mode"\s*:\s*"pro")
-    )""",
-    re.VERBOSE,
-)
 # A plain `url` names a file only inside one of these. Agents' tool calls are full of other links.
 _IN_FILE_PART = re.compile(rb'"(?:\w+_url|source|file)"\s*:\s*\{[^{}]*$')
 # What the object around a file, or the key or the type before that, says of it.
@@ -61,20 +43,21 @@ class PromptBound(msgspec.Struct, gc=False):
     stored: list[tuple[bytes, int | None]] = []
     # Whether one of those is a link, whose content may change.
     has_links: bool = False
-    # How often each group of `_FEATURES` was found.
-    features: dict[str | None, int] = {}
+    # How often each feature was found.
+    features: dict[str, int] = {}
 
     @property
     def tokens(self) -> int:
         return self.text_tokens + self.file_tokens
 
 
-def prompt_bound(body: bytes, images: ImageRule) -> PromptBound:
-    bound = PromptBound()
+def prompt_bound(body: bytes, images: ImageRule, plain: bytes = b"") -> PromptBound:
+    """`plain` is more of the prompt, which is known to be only text."""
+    bound = PromptBound(_text_tokens(plain) if plain else 0)
     features, texts, text_from = bound.features, [], 0
-    match = _FEATURES.search(body)
+    match = find_feature(body)
     while match:
-        feature, at = match.lastgroup, match.end()
+        feature, at = feature_of(match), match.end()
         features[feature] = features.get(feature, 0) + 1
         if feature == "item":
             bound.stored.append((_own_object(body, at, at), None))
@@ -86,8 +69,8 @@ def prompt_bound(body: bytes, images: ImageRule) -> PromptBound:
                 text_from = at = end
             following = _NEXT_STRING.match(body, end) if is_list else None
             is_file, at = bool(following), following.end() if following else at
-        match = _FEATURES.search(body, at)
-    bound.text_tokens = _text_tokens(b"".join((*texts, body[text_from:])) if texts else body)
+        match = find_feature(body, at)
+    bound.text_tokens += _text_tokens(b"".join((*texts, body[text_from:])) if texts else body)
     return bound
 
 
@@ -110,7 +93,7 @@ def _add_file(
     elif start.startswith(b"data:") or (end - at >= _MIN_FILE_BYTES and b" " not in start):
         encoded = memoryview(body)[at + start.find(b",") + 1 : end]
         # Hashing all of a large file would take too long.
-        media, identity = read_media(encoded), _sample(encoded) + b"%d" % len(encoded)
+        media, identity = read_media(encoded), sample_bytes(encoded) + b"%d" % len(encoded)
     else:
         return False
     own = _own_object(body, at, end)
@@ -143,16 +126,14 @@ def fingerprint(identities: list[bytes]) -> str:
 
 def _text_tokens(text: bytes) -> int:
     """Count a token per three letters or spaces, per two non-ASCII bytes, and per other byte."""
-    sample = _sample(text)
-    # Python's `json` writes non-ASCII text as escapes. A few are not worth a pass over the text.
-    if sample.count(b"\\") * 20 > len(sample) and text.isascii():
-        text = text.decode("raw_unicode_escape", "replace").encode(errors="surrogatepass")
-        sample = _sample(text)
+    sample, size = sample_bytes(text), len(text)
+    # Python's `json` writes non-ASCII text as escapes. A few are not worth decoding.
+    few = len(sample) // 20
+    if sample.count(b"\\") > few and sample.count(b"u") > few and text.isascii():
+        pieces = sample_pieces(text)
+        text = pieces.decode("raw_unicode_escape", "replace").encode(errors="surrogatepass")
+        sample, size = sample_bytes(text), size * len(text) // len(pieces)
     others = sample.translate(None, _LETTERS)
     symbols = len(others.translate(None, _NOT_ASCII))
     sixths = 2 * (len(sample) - len(others)) + 3 * (len(others) - symbols) + 6 * symbols
-    return -(-sixths * len(text) // (6 * len(sample))) if text else 0
-
-
-def _sample(text: bytes | memoryview) -> bytes:
-    return bytes(text[:: len(text) // _SAMPLE_BYTES | 1])
+    return -(-sixths * size // (6 * len(sample))) if text else 0

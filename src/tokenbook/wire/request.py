@@ -5,24 +5,21 @@ import json
 import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from functools import cached_property
 from itertools import chain
-from typing import Any, ClassVar
+from typing import Any
 from urllib.parse import parse_qs
 
 import msgspec
-from msgspec import Raw
 from msgspec.json import Decoder
 from msgspec.structs import astuple, replace
 
 from tokenbook.model.errors import InputError
-from tokenbook.model.prefixes import MIN_PROMPT_BYTES
+from tokenbook.wire.body import RequestBody
 from tokenbook.wire.compression import Undecodable, decompressor_for
 from tokenbook.wire.counts import MAX_COUNT
 from tokenbook.wire.decoding import (
     ABSENT,
     BAD_JSON,
-    LazyObject,
     decode,
     dig,
     normalize_tier,
@@ -112,8 +109,9 @@ class RequestFields(msgspec.Struct, frozen=True, gc=False):
 
     def body_with_usage_requested(self, body: bytes) -> bytes | None:
         """Return the body with `include_usage` on, or None if that would change any other value."""
-        if b'"stream_options"' not in body:
-            return body.replace(b"{", b'{"stream_options":{"include_usage":true},', 1)
+        if not self._may_have_field("stream_options", body):
+            after = memoryview(body)[body.find(b"{") + 1 :]
+            return b'{"stream_options":{"include_usage":true},' + after
         # Unlike msgspec, the standard library preserves a lone surrogate, such as half an emoji.
         try:
             fields = json.loads(body)
@@ -122,42 +120,19 @@ class RequestFields(msgspec.Struct, frozen=True, gc=False):
         except (ValueError, RecursionError):
             return None
 
+    def _may_have_field(self, name: str, body: bytes) -> bool:
+        return f'"{name}"'.encode() in body
+
 
 UNREAD = RequestFields()
 _SENT_FIELDS = [name for name in RequestFields.__struct_encode_fields__ if " " not in name]
+_IS_SENT = frozenset(_SENT_FIELDS)
 _FIELD_COUNT = len(RequestFields.__struct_fields__)
 _REQUEST = Decoder(RequestFields)
 _ALL_FIELDS = Decoder(dict[str, Any])
 
 
-class RequestWithPrompt(RequestFields, frozen=True, gc=False):
-    """A request with its prompt. A `PromptLayout` makes a subclass that has the prompt's fields."""
-
-    layout: ClassVar["PromptLayout"]
-
-    def without_prompt(self) -> RequestFields:
-        """Return a copy to keep while the response streams, so that the body can be freed."""
-        return RequestFields(*astuple(self)[:_FIELD_COUNT])
-
-    def whole_prompt(self) -> bytes:
-        """Return the prompt in the order it is cached, or nothing if the provider holds a part."""
-        layout, values = self.layout, astuple(self)
-        first_part = _FIELD_COUNT + len(layout.stored)
-        if any(values[_FIELD_COUNT:first_part]):
-            return b""
-        parts = values[first_part:]
-        if layout.tools_inside:
-            parts = (_inner_field(parts[0], layout.tools[0]), *parts[1:])
-        return b"".join([part for part in parts if len(part) > _EMPTY_JSON_BYTES])
-
-
-def _inner_field(parent: Raw, name: str) -> bytes:
-    with suppress(*BAD_JSON):
-        return LazyObject(bytes(parent)).raw(name)
-    return b""
-
-
-class PromptLayout(msgspec.Struct, frozen=True, kw_only=True, dict=True):
+class PromptLayout(msgspec.Struct, frozen=True, kw_only=True):
     """The top-level fields of a request that hold each part of its prompt."""
 
     tools: tuple[str, ...] = ("tools",)
@@ -173,27 +148,41 @@ class PromptLayout(msgspec.Struct, frozen=True, kw_only=True, dict=True):
     # The fields with the id of other stored input. If it is in `stored`, each call adds to it.
     stored_ids: tuple[str, ...] = ()
 
-    def read_request(self, body: bytes) -> RequestFields:
-        """Return a RequestWithPrompt, in the same single pass, if the prompt may be cacheable."""
-        return read_request(body, _REQUEST if len(body) < MIN_PROMPT_BYTES else self._decoder)
-
-    @cached_property
-    def _decoder(self) -> Decoder[RequestFields]:
-        tools = (self.tools_inside, *self.tools) if self.tools_inside else self.tools
-        # A Raw field is a view of the body, so the prompt is neither parsed nor copied.
-        fields = [
-            *((name, Any, None) for name in self.stored),
-            *((name, Raw, ABSENT) for name in (*tools, *self.system, *self.messages)),
-        ]
-        request_type = msgspec.defstruct(
-            "RequestWithPrompt", fields, bases=(RequestWithPrompt,), namespace={"layout": self}
-        )
-        return Decoder(request_type)
+    def read_request(self, body: RequestBody) -> RequestFields:
+        sent = {name: view for name, view in body.fields.views.items() if name in _IS_SENT}
+        fields = read_request(msgspec.json.encode(sent))
+        return RequestWithPrompt(*astuple(fields), layout=self, body=body)
 
 
-def read_request(body: bytes, decoder: Decoder[RequestFields] = _REQUEST) -> RequestFields:
+class RequestWithPrompt(RequestFields, frozen=True, gc=False, kw_only=True):
+    """A request whose prompt is long enough to be cached, with the body that was read for it."""
+
+    layout: PromptLayout
+    body: RequestBody
+
+    def without_prompt(self) -> RequestFields:
+        """Return a copy to keep while the response streams, so that the body can be freed."""
+        return RequestFields(*astuple(self)[:_FIELD_COUNT])
+
+    def _may_have_field(self, name: str, body: bytes) -> bool:
+        return self.body.fields.lists(name)
+
+    def whole_prompt(self) -> bytes:
+        """Return the prompt in the order it is cached, or nothing if the provider holds a part."""
+        layout, fields = self.layout, self.body.fields
+        if any(map(fields.value, layout.stored)):
+            return b""
+        names = (*layout.tools, *layout.system, *layout.messages)
+        parts = [fields.views.get(name, ABSENT) for name in names]
+        if layout.tools_inside:
+            with suppress(*BAD_JSON):
+                parts.insert(0, fields.inner(layout.tools_inside).views.get(names[0], ABSENT))
+        return b"".join([part for part in parts if len(part) > _EMPTY_JSON_BYTES])
+
+
+def read_request(body: bytes) -> RequestFields:
     try:
-        return decode(decoder, body)
+        return decode(_REQUEST, body)
     except BAD_JSON:
         return UNREAD
 

@@ -6,9 +6,11 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
+from tokenbook.model.prefixes import MIN_PROMPT_BYTES
 from tokenbook.model.usage import RequestBounds, UsageBound
 from tokenbook.providers.profile import Grant
 from tokenbook.providers.registry import DEFAULT_PROVIDER
+from tokenbook.wire.body import RequestBody
 from tokenbook.wire.bounds import UnsentRequest, token_bounds
 from tokenbook.wire.decoding import LazyObject, dig, short_name
 from tokenbook.wire.output_cap import COMMON_OUTPUT, OutputSettings
@@ -195,11 +197,13 @@ class ApiSpec(msgspec.Struct, frozen=True, kw_only=True, eq=False):
         """Whether `savings` looks at its calls' caching, their output and their model."""
         return self.prompt is not None
 
-    def read_request(self, body: bytes) -> RequestFields:
-        """Read what metering needs from an uncompressed request body."""
+    def read_request(self, body: bytes, read: RequestBody | None = None) -> RequestFields:
+        """Read what metering needs from an uncompressed body. `read` has any work done on it."""
         if self.read_details:
             return self.request_from_dict(read_form_or_json(body))
-        return self.prompt.read_request(body) if self.prompt else read_request(body)
+        if self.prompt and len(body) >= MIN_PROMPT_BYTES:
+            return self.prompt.read_request(read or RequestBody(body))
+        return read_request(body)
 
     def request_from_dict(self, fields: Mapping[str, Any]) -> RequestFields:
         """Like `read_request`, for a body that is already decoded. The prompt is not kept."""

@@ -41,12 +41,17 @@ _WEIGHTS = (
 )  # fmt: skip
 
 
+def sample_pieces(text: bytes) -> bytes:
+    """Return a short text whole, and evenly spread pieces of a long one."""
+    if len(text) <= 2 * _SAMPLES * _SAMPLE_BYTES:
+        return text
+    starts = range(0, len(text), len(text) // _SAMPLES)
+    return b"".join([text[start : start + _SAMPLE_BYTES] for start in starts])
+
+
 def estimate_tokens(text: bytes) -> int:
     """Return the likely number of tokens in UTF-8 text."""
-    sample = text
-    if len(text) > 2 * _SAMPLES * _SAMPLE_BYTES:
-        starts = range(0, len(text), len(text) // _SAMPLES)
-        sample = b"".join([text[start : start + _SAMPLE_BYTES] for start in starts])
+    sample = sample_pieces(text)
     return -(-token_hundredths(b" " + sample) * len(text) // (100 * len(sample))) if text else 0
 
 
