@@ -59,7 +59,7 @@ _DRAFT_FOLDER = "restore-draft"
 _RESTORED = (SETTINGS_FILE, SECRET_FILE, STATE_FILE, PRICE_LISTS_FILE, LEDGER_FILE)
 # What was derived from the ledger that is replaced, and the fetched prices that were in its log.
 _DERIVED = (
-    "holds.db*", "holds.settled", "status.json", SAVINGS_CACHE_FOLDER, PRICE_LISTS_FILE,
+    "holds.db*", "status.json", SAVINGS_CACHE_FOLDER, PRICE_LISTS_FILE,
     copy_name(PRICE_LISTS), f"{LEDGER_FILE}*",
 )  # fmt: skip
 
