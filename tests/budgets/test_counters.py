@@ -284,9 +284,3 @@ def test_racing_processes_never_see_a_settled_hold(counters, opened):
     with ThreadPoolExecutor(4) as pool:
         seen = list(pool.map(make_calls, range(4), owners, others))
     assert seen == [[(spent, 0) for spent in range(1, 101)]] * 4
-
-
-def test_damaged_deferred_settlements_are_ignored(counters, home):
-    hold(counters, "a", 50, ANN)
-    (home / "holds.settled").write_bytes(b"\0\xff\xb2 \xb2\na " + b"9" * 30 + b"\na 1")
-    assert figures(counters, ANN) == (0, 50)

@@ -28,6 +28,7 @@ from tokenbook.model.errors import LedgerError, Rejection, TokenbookError, Would
 from tokenbook.model.holds import ALL_TOKENS, HoldRequest, Verdict
 from tokenbook.model.periods import DAY_MS, now_ms
 from tokenbook.model.units import TOKENS, USD, Unit
+from tokenbook.model.usage import RequestBounds
 from tokenbook.pricing.book import CurrentPrices, PriceBook, call_terms
 from tokenbook.providers.registry import provider_named
 from tokenbook.wire.routes import api_named
@@ -92,9 +93,10 @@ class BudgetEnforcer:
         """With a background sync, another thread calls `refresh`, and calls never wait for it."""
         self._prices, self._has_background_sync = prices, has_background_sync
         self._counter_sync = CounterSync(prices.home, has_background_sync)
-        # The settings in force, and for each of their scopes whether the counters have its spend.
+        # The settings in force, their scopes, and those whose spend the counters do not have.
         self._settings: Settings | None = None
-        self._scopes: dict[BudgetScope, bool] = {}
+        self._scopes: list[BudgetScope] = []
+        self._uncounted: set[str] = set()
         # The newest settings and scopes, so that a call outside every budget never waits to sync.
         self._latest: tuple[Settings | None, list[BudgetScope]] = None, []
         # The scopes and the zone that the counters are known to have.
@@ -116,7 +118,10 @@ class BudgetEnforcer:
         scopes = self._scopes if self._has_background_sync else self._latest[1]
         if unknown:
             return any(scope.may_cover(replace(start, tier=tier), unknown) for scope in scopes)
-        return bool(scopes and self._allowances(scopes, start, tier, [start.model]))
+        for scope in scopes:
+            if scope.covers_all:
+                return True
+        return bool(scopes and self._allowances(scopes, start, tier, None))
 
     def admit(
         self, request: HoldRequest, write: Callable[[Call], None], may_block: bool
@@ -143,7 +148,8 @@ class BudgetEnforcer:
         start, claims = request.start, self._claims(request)
         if claims and request.bounds.stored:
             request = self._with_stored_size(request, may_block)
-        worst, rejection = dict[Unit, int](), None
+        worst: dict[Unit, int] = {}
+        rejection = None
         for claim, scope in claims.items():
             if claim.unit not in worst:
                 if (hold := worst_case(self._prices.book, request, claim.unit)) is None:
@@ -153,7 +159,7 @@ class BudgetEnforcer:
         if worst.get(USD) == 0:  # A free call passes every limit in dollars.
             del worst[USD]
             claims = {claim: scope for claim, scope in claims.items() if claim.unit != USD}
-        if not all(self._scopes.get(scope, True) for scope in claims.values() if scope):
+        if self._uncounted and any(s and s.id in self._uncounted for s in claims.values()):
             rejection = self._cannot_check(self._sync_error)
         elif claims:
             find_cost = partial(self._cost, request)
@@ -214,8 +220,8 @@ class BudgetEnforcer:
         """Each claim has its budget, or None if it is on a job's limit."""
         start = request.start
         claims: dict[Claim, BudgetScope | None] = {}
-        tier, models = request.bounds.tier, request.bounds.models(start.model)
-        for covering, value in self._allowances(self._scopes, start, tier, models):
+        bounds = request.bounds
+        for covering, value in self._allowances(self._scopes, start, bounds.tier, bounds):
             if value:
                 terms = self._known_terms.get(covering.own_key(value), "")
                 claims[own_claim(covering, value, start.time_ms, terms)] = covering
@@ -282,7 +288,8 @@ class BudgetEnforcer:
         scopes = blocking_scopes(settings.budgets, self._zone)
         # Among budgets that count the same calls, only the lowest limit matters.
         binding = {s.id: s for s in sorted(scopes, key=lambda s: -s.limit_nanos)}
-        self._scopes = {scope: id_ in self._counted for id_, scope in binding.items()}
+        self._uncounted = binding.keys() - self._counted
+        self._scopes = [*binding.values()]
         self._settings, self._refresh_at = settings, monotonic() + REFRESH_SECONDS
 
     def _sync(self, settings: Settings) -> bool:
@@ -324,7 +331,7 @@ class BudgetEnforcer:
         scopes: Collection[BudgetScope],
         start: Call,
         tier: str | None,
-        models: Collection[str | None],
+        bounds: RequestBounds | None,
     ) -> list[tuple[BudgetScope, str]]:
         if tier:
             start = replace(start, tier=tier)
@@ -333,6 +340,7 @@ class BudgetEnforcer:
             if "model" not in scope.dimensions:
                 value = scope.allowance_of(start)
             else:
+                models = bounds.models(start.model) if bounds else [start.model]
                 values = (self._allowance_for_model(scope, start, model) for model in models)
                 value = next((each for each in values if each is not None), None)
             if value is not None:

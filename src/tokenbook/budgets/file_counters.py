@@ -173,7 +173,9 @@ class FileCounters:
         if not self._mutex.acquire(True, seconds or INLINE_SECONDS):
             raise self._failure("database is locked") if may_block else self._contended()
         try:
-            found = self._hold_in_log(change, may_block, on_grant) if is_new and on_grant else None
+            found = None
+            if is_new and on_grant and self._db and self._lock_unchanging(may_block):
+                change, found = self._hold_in_log(self._db, change, on_grant)
             if found is None:
                 is_made, found = self._hold_in_database(change, may_block, on_grant)
                 if not is_made:
@@ -189,32 +191,31 @@ class FileCounters:
         return WouldBlock()
 
     def _hold_in_log(
-        self, change: HoldChange, may_block: bool, on_grant: Callable[[], None]
-    ) -> list[Figures] | None:
-        """Return what each claim had until then, or None if the database has to decide."""
-        if not (self._db and self._lock_unchanging(may_block)):
-            return None
-        log = self._pending
+        self, db: sqlite3.Connection, change: HoldChange, on_grant: Callable[[], None]
+    ) -> tuple[HoldChange, list[Figures] | None]:
+        """Like `_renewed_if_true`, with None if the database has to decide. It unlocks the log."""
+        log, figures = self._pending, self._figures
         try:
-            figures = self._figures
             if figures is None or figures.version != log.version:
-                figures = _CurrentFigures(self._db, log.version)
-            self._figures = None  # Until it is whole again.
-            figures.apply(*log.read(figures.position))
+                figures = _CurrentFigures(db, log.version)
+            if figures.position != log.end:
+                self._figures = None  # Until it is whole again.
+                figures.apply(log.read(figures.position), log.end)
             self._figures, self._is_contended = figures, False
             change, found = _renewed_if_true(change, figures.read)
-            if found is None or not log.has_room():
-                return None
+            if found is None or not log.has_room:
+                return change, None
             entries, time_ms = [], change.time_ms or 0
             for each in change.conditions:
                 claim = each.claim
                 id_, nanos = change.hold_on(claim)
                 if each.new_notes is not None or not nanos or id_ in figures.holds:
-                    return None
+                    return change, None
                 entries.append(Entry(id_, nanos, claim.key, time_ms, claim.expires_ms))
             on_grant()  # First, so that every hold has a row to settle it.
             log.append(entries)
-            return found
+            figures.apply(entries, log.end)
+            return change, found
         except sqlite3.Error as error:
             raise self._failure(error) from error
         finally:
@@ -299,7 +300,7 @@ class FileCounters:
     def hold_times(self) -> dict[str, int]:
         with self._connection() as db:
             with self._pending.locked(LOCK_WAIT_SECONDS):  # First, since holds move from here.
-                entries, _ = self._pending.read()
+                entries = self._pending.read()
             pending = {each.hold_id: each.taken_ms for each in entries if each.key}
             return pending | holds_database.hold_times(db)
 

@@ -60,7 +60,9 @@ class HoldTaking:
         terms, stored = self._request.terms, self._request.bounds.likely_stored_tokens
         conditions = plenty_conditions(self._claims, worst, terms.stream is not None)
         before: list[Figures] = []
-        found = self._hold(counters, {u: Grant(n) for u, n in worst.items()}, conditions, before)
+        start = self._start
+        change = HoldChange.of(start.id, worst, conditions, start.time_ms, self._renew)
+        found = counters.hold(change, self._may_block, partial(self._write_start, worst), before)
         keys = [claim.key for claim in self._claims]
         if found is None:
             return Verdict(self._start, None, None, keys, None, False, stored, remaining(before))
@@ -102,17 +104,14 @@ class HoldTaking:
         return grants, conditions
 
     def _hold(
-        self,
-        counters: Counters,
-        grants: Mapping[Unit, Grant],
-        conditions: Sequence[Condition],
-        before: list[Figures] | None = None,
+        self, counters: Counters, grants: Mapping[Unit, Grant], conditions: Sequence[Condition]
     ) -> list[Figures] | None:
-        """`before` is given for the first try, which rests on no figures and so may be renewed."""
+        """The conditions rest on figures, so unlike those of the first try they are not renewed."""
         amounts = {unit: grant.nanos for unit, grant in grants.items()}
-        renew = None if before is None else self._renew
-        change = HoldChange.of(self._start.id, amounts, conditions, self._start.time_ms, renew)
-        return counters.hold(change, self._may_block, partial(self._write_start, grants), before)
+        recorded = {unit: grant.recorded_nanos or grant.nanos for unit, grant in grants.items()}
+        cap = min((grant.cap for grant in grants.values() if grant.cap), default=None)
+        change = HoldChange.of(self._start.id, amounts, conditions, self._start.time_ms)
+        return counters.hold(change, self._may_block, partial(self._write_start, recorded, cap))
 
     def _renew(self, claim: Claim, terms: str) -> Claim:
         scope = self._claims.pop(claim)
@@ -122,11 +121,8 @@ class HoldTaking:
         self._learn(claim.terms_key, terms)
         return renewed
 
-    def _write_start(self, grants: Mapping[Unit, Grant]) -> None:
-        start, held, cap, self.is_writing = self._start, {}, None, True
-        for unit, grant in grants.items():
-            held[unit] = grant.recorded_nanos or grant.nanos
-            cap = min(cap or grant.cap, grant.cap) if grant.cap else cap
+    def _write_start(self, held: Mapping[Unit, int], cap: int | None = None) -> None:
+        start, self.is_writing = self._start, True
         # A call with fallbacks counts only under the model that served it.
         asked = None if self._request.bounds.fallbacks else start.model
         self._start = replace(

@@ -10,7 +10,6 @@ from tokenbook.model.money import MAX_LINE_NANOS
 from tokenbook.model.usage import RequestBounds, UsageBound, is_token_kind
 from tokenbook.pricing.book import PriceBook, PricingInput, call_terms
 from tokenbook.pricing.catalog import Catalog
-from tokenbook.pricing.tariff import find_rate
 from tokenbook.providers.registry import provider_named
 
 FREE = Hold(0, 0)
@@ -19,6 +18,8 @@ FREE = Hold(0, 0)
 def estimate_hold(book: PriceBook, start: Call, request: RequestBounds) -> Hold | None:
     """The most that any model which may serve the call can cost. None if one has no price."""
     holds = holds_by_model(book, start, request).values()
+    if len(holds) == 1:
+        return next(iter(holds))
     priced = [hold for hold in holds if hold]
     if len(priced) < len(holds):
         return None
@@ -43,11 +44,12 @@ def holds_by_model(
 ) -> dict[str | None, Hold | None]:
     terms = call_terms(start, request.tier, request.region or start.region)
     pricing = PricingInput((), "final", start.model, start.time_ms, terms, start.key)
-    first = {start.model: request.bounds} if start.model or not request.fallbacks else {}
-    return {
-        model: _hold(book, pricing, model, bounds) or _router_hold(book, pricing, model, bounds)
-        for model, bounds in (first | {**request.fallbacks}).items()
-    }
+    models = [(start.model, request.bounds)] if start.model or not request.fallbacks else []
+    holds = {}
+    for model, bounds in (*models, *request.fallbacks.items()):
+        hold = _hold(book, pricing, model, bounds)
+        holds[model] = hold or _router_hold(book, pricing, model, bounds)
+    return holds
 
 
 def _router_hold(
@@ -72,19 +74,13 @@ def _hold(
 ) -> Hold | None:
     if book.is_free(model, pricing):
         return FREE
-    model_tariffs = book.tariffs(model, pricing)
     total = bounded = 0
     has_rates = False
     for bound in bounds:
-        tariffs = book.tariffs(bound.model, pricing) if bound.model else model_tariffs
-        highest = -1
-        for kind in bound.kinds:
-            if rate := find_rate(tariffs, kind, bound.context_tokens):
-                highest = max(highest, -(-bound.quantity * rate.numerator // rate.denominator))
-        if highest >= 0:
-            has_rates = True
-            total += highest
-            bounded += 0 if bound.is_guess else highest
+        if rate := book.highest_rate(bound.model or model, bound, pricing):
+            has_rates, nanos = True, -(-bound.quantity * rate.numerator // rate.denominator)
+            total += nanos
+            bounded += 0 if bound.is_guess else nanos
         elif bound.is_essential:
             return None
     return Hold(min(total, MAX_LINE_NANOS), min(bounded, MAX_LINE_NANOS)) if has_rates else None

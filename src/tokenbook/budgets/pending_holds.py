@@ -63,7 +63,12 @@ def pauses(seconds: float) -> Iterator[None]:
 
 
 class PendingLog:
-    """A file that every process maps. Only `lock`, `add` and `changing` need no lock held."""
+    """A file that every process maps. `read`, `append` and `erase_removed` need its lock."""
+
+    # These are as of the latest `lock`. The version differs after each change of the database, and
+    # is odd during one. The last quarter is kept for settlements, which should never wait.
+    version = end = 0
+    has_room = True
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -115,10 +120,13 @@ class PendingLog:
         except BaseException:
             self.mutex.release()
             raise
-        self._is_locked, header = True, self._header
-        if not (header[_START] and 0 <= header[_END] - header[_START] <= CAPACITY):
+        self._is_locked = True
+        self.version, start, self.end = self._header.tolist()
+        if not (start and 0 <= self.end - start <= CAPACITY):
             # The file is new, or a power cut damaged it. Start past every earlier position.
-            header[_VERSION] = header[_START] = header[_END] = time_ns() & ~1
+            self.version = start = self.end = time_ns() & ~1
+            self._header[_VERSION] = self._header[_START] = self._header[_END] = start
+        self.has_room = self.end - start < CAPACITY * 3 // 4
 
     def unlock(self) -> None:
         try:
@@ -137,35 +145,23 @@ class PendingLog:
         finally:
             self.unlock()
 
-    @property
-    def version(self) -> int:
-        """It differs after each change of the database, and is odd during one."""
-        return self._header[_VERSION]
-
-    def read(self, position: int = 0) -> tuple[list[Entry], int]:
-        """The entries from this position on, and the position after them."""
-        start, end = self._header[_START], self._header[_END]
-        if position == end:
-            return [], end
-        lines = self._memory[_HEADER_BYTES + max(position - start, 0) : _HEADER_BYTES + end - start]
+    def read(self, position: int = 0) -> list[Entry]:
+        """The entries from this position on."""
+        offset = _HEADER_BYTES - self._header[_START]
+        lines = self._memory[max(offset + position, _HEADER_BYTES) : offset + self.end]
         try:
-            return _decode_lines(lines), end
+            return _decode_lines(lines)
         except (msgspec.DecodeError, UnicodeError):  # After a power cut, which ended all calls.
-            return [*_undamaged(lines)], end
+            return [*_undamaged(lines)]
 
-    def has_room(self) -> bool:
-        """Whether to add a hold. The last quarter is for settlements, which should never wait."""
-        return 4 * (self._header[_END] - self._header[_START]) < 3 * CAPACITY
-
-    def append(self, entries: list[Entry]) -> int | None:
-        """Return the position after them, or None if they do not fit."""
-        lines, header = _encode_lines(entries), self._header
-        used = header[_END] - header[_START]
-        if used + len(lines) > CAPACITY:
-            return None
-        self._memory[_HEADER_BYTES + used : _HEADER_BYTES + used + len(lines)] = lines
-        header[_END] = end = header[_END] + len(lines)
-        return end
+    def append(self, entries: list[Entry]) -> bool:
+        """Returns False if they do not fit."""
+        lines, at = _encode_lines(entries), _HEADER_BYTES + self.end - self._header[_START]
+        if at + len(lines) > _HEADER_BYTES + CAPACITY:
+            return False
+        self._memory[at : at + len(lines)] = lines
+        self._header[_END] = self.end = self.end + len(lines)
+        return True
 
     def add(self, settlements: list[Entry], seconds: float) -> bool:
         """Append them under the lock. Returns False if they do not fit."""
@@ -177,7 +173,7 @@ class PendingLog:
                 return True
             self.lock(seconds)
             try:
-                return self.append(settlements) is not None
+                return self.append(settlements)
             finally:
                 self.unlock()
         finally:
@@ -192,7 +188,7 @@ class PendingLog:
             if self.version & 1:  # The last change has not ended, as when its process was killed.
                 self._remove_before(applied)
             self._header[_VERSION] = version = self.version + 1 | 1
-            return *self.read(), version
+            return self.read(), self.end, version
 
     def end_change(self, applied: int, version: int, seconds: float) -> None:
         """If this fails, or the next change has begun, that one does the work."""

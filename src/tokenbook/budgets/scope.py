@@ -79,6 +79,7 @@ class BudgetScope:
             (name, values_pattern(name, values).fullmatch, excludes)
             for name, values, excludes in conditions
         ]
+        self.covers_all = not conditions
         names = [name for name, _, _ in conditions]
         models = [value for name, values, _ in conditions if name == "model" for value in values]
         self._names_hosts = any("/" in model for model in models)
@@ -113,6 +114,8 @@ class BudgetScope:
 
     def allowance_of(self, call: Call, is_any_model: bool = False) -> str | None:
         """With `is_any_model`, the call may be served by whatever model `where` names."""
+        if self.covers_all and (per := self.budget.per):
+            return str(self._read_call(call, per) or _DEFAULTS.get(per, SHARED))
         is_open = is_any_model and "model" in self.budget.where
         return self.allowance(partial(self._read_call, call), ("model",) if is_open else ())
 

@@ -17,7 +17,7 @@ _DIGEST_HEADERS = ("content-md5", "content-digest", "repr-digest", "digest", "x-
 
 def is_signed(headers: Mapping[str, str]) -> bool:
     """Whether changing the request's body would invalidate a signature or a checksum."""
-    has_digest = any(name in headers for name in _DIGEST_HEADERS)
+    has_digest = any(map(headers.__contains__, _DIGEST_HEADERS))
     return has_digest or headers.get("authorization", "").startswith("AWS4-")
 
 

@@ -185,7 +185,7 @@ class CallRecorder(msgspec.Struct, eq=False):
         if bounds.stored:
             start = replace(start, stored_input=bounds.stored.key, shown_tokens=bounds.shown_tokens)
 
-        def begin(verdict: Verdict, settle: Callable[[Call], None] | None) -> LiveCall:
+        def begin(verdict: Verdict, settle: "Callable[[Call], None] | None") -> LiveCall:
             start, estimator.stored_tokens = verdict.start, verdict.stored_tokens
             if start.output_cap:
                 request.new_body = unsent.with_output_cap(start.output_cap, request.new_body)

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from decimal import Decimal
+from fractions import Fraction
 from functools import cache, lru_cache
 from pathlib import Path
 from sys import maxsize
@@ -19,7 +20,14 @@ from tokenbook.model.call import BILLED, DEFAULT_ACCOUNT, SUBSCRIPTION, Call, Ch
 from tokenbook.model.errors import SettingsError
 from tokenbook.model.money import MAX_LINE_NANOS, divide_half_even, usd
 from tokenbook.model.periods import DAY_MS, day_start_ms
-from tokenbook.model.usage import SETTLED, CostStatus, UsageItem, UsageStatus, is_token_kind
+from tokenbook.model.usage import (
+    SETTLED,
+    CostStatus,
+    UsageBound,
+    UsageItem,
+    UsageStatus,
+    is_token_kind,
+)
 from tokenbook.pricing.cards import PriceMatch, RateCard
 from tokenbook.pricing.catalog import Catalog
 from tokenbook.pricing.lookup import PriceLookup
@@ -84,10 +92,12 @@ class _Period(msgspec.Struct, frozen=True):
     # The rates found so far that need no note. They are for a prompt of up to `usual_tokens`.
     usual_tokens: int = -1
     usual_rates: dict[str, Rate] = {}
+    # For such a prompt too, the highest rate of each set of kinds that has been asked for.
+    highest_rates: dict[tuple[str, ...], Rate | None] = {}
 
 
 _NO_PERIOD = _Period()
-_MAX_PERIODS = 4096
+_MAX_PERIODS, _MAX_KINDS = 4096, 64
 
 
 class PriceBook:
@@ -195,6 +205,20 @@ class PriceBook:
     def tariffs(self, model: str | None, inputs: PricingInput) -> list[Tariff]:
         """Return the user's tariff and then the listed one, if each covers the call's time."""
         return self._period(model, inputs).tariffs
+
+    def highest_rate(
+        self, model: str | None, bound: UsageBound, inputs: PricingInput
+    ) -> Rate | None:
+        """Return the rate of the most expensive kind that this usage may be billed as."""
+        period, kinds = self._period(model, inputs), bound.kinds
+        is_usual = bound.context_tokens <= period.usual_tokens
+        if is_usual and kinds in period.highest_rates:
+            return period.highest_rates[kinds]
+        rates = filter(None, (find_rate(period.tariffs, k, bound.context_tokens) for k in kinds))
+        rate = max(rates, key=lambda r: Fraction(r.numerator, r.denominator), default=None)
+        if is_usual and len(period.highest_rates) < _MAX_KINDS:
+            period.highest_rates[kinds] = rate
+        return rate
 
     def _period(self, model: str | None, inputs: PricingInput) -> _Period:
         offer = model, inputs.terms, inputs.key if inputs.key in self._discounted_keys else None

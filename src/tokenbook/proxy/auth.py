@@ -5,9 +5,9 @@ import socket
 from functools import lru_cache
 from itertools import filterfalse
 from pathlib import Path
-from typing import NamedTuple
 from urllib.parse import unquote
 
+import msgspec
 from multidict import CIMultiDict
 
 from tokenbook.config.settings import ProxySettings
@@ -44,8 +44,8 @@ _is_local_origin = re.compile(
 _HOW_TO_SEND = f"Send it as the API key, or in {KEY_HEADER} along with your provider key."
 
 
-class Caller(NamedTuple):
-    """The holder of a valid virtual key."""
+class Caller(msgspec.Struct, frozen=True, eq=False):
+    """The holder of a valid virtual key. It is the same object until the key changes."""
 
     key: VirtualKey
     tags: Tags
@@ -69,8 +69,7 @@ class Authenticator:
         self._keyring = Keyring(home)
         self.is_private = listener is None
         self._is_public = listener is not None and not is_on_loopback(listener)
-        # By hash. The key is kept too, because its tags can be edited.
-        self._tags: dict[str, tuple[VirtualKey, Tags]] = {}
+        self._callers: dict[tuple[str, bool, str | None], Caller] = {}
 
     def authenticate(
         self, request: Exchange, settings: ProxySettings, use: KeyUse, host: str | None = None
@@ -95,31 +94,45 @@ class Authenticator:
         self, headers: CIMultiDict[str], raw_path: str, use: KeyUse
     ) -> AuthenticatedRequest:
         path, _, query = raw_path.partition("?")
-        if SECRET_PATTERN.search(unquote(path)):
+        if _contains_virtual_key(path):
             raise Rejection(400, "misplaced_key", "a key belongs in a header, and not in the path.")
-        parameters = query.split("&") if query else []
-        offered = [p.strip() for p in ",".join(headers.getall(SUBPROTOCOLS, ())).split(",")]
-        key_headers = [name for name in KEY_HEADERS if name in headers]
-        api_keys = [v.rpartition(" ")[2] for name in key_headers for v in headers.getall(name)]
-        api_keys += [p[len(KEY_SUBPROTOCOL) :] for p in offered if p.startswith(KEY_SUBPROTOCOL)]
-        api_keys += [p[4:] for p in map(unquote, parameters) if p.startswith("key=")]
-        virtual_keys = {value for value in api_keys if value.startswith(KEY_PREFIX)}
-        secrets = virtual_keys.union(headers.getall(KEY_HEADER, ()))
+        kept, api_keys, key_header = headers.copy(), [], None
+        for name in KEY_HEADERS:
+            if name in headers:
+                key_header = key_header or name
+                for value in headers.getall(name):
+                    api_keys.append(value.rpartition(" ")[2])
+        for name, value in headers.items():
+            if (KEY_PREFIX in value or "%" in value) and _contains_virtual_key(value):
+                for other in kept.popall(name, ()):
+                    if other is not value and not _contains_virtual_key(other):
+                        kept.add(name, other)
+        if SUBPROTOCOLS in headers:
+            offered = [p.strip() for p in ",".join(headers.getall(SUBPROTOCOLS)).split(",")]
+            api_keys += [
+                p[len(KEY_SUBPROTOCOL) :] for p in offered if p.startswith(KEY_SUBPROTOCOL)
+            ]
+            kept[SUBPROTOCOLS] = ", ".join(filterfalse(_contains_virtual_key, offered))
+        if query:
+            parameters = query.split("&")
+            api_keys += [p[4:] for p in map(unquote, parameters) if p.startswith("key=")]
+            query = "&".join(filterfalse(_contains_virtual_key, parameters))
+        secrets, has_own_key = set(), any(api_keys)
+        for value in api_keys:
+            if value.startswith(KEY_PREFIX):
+                secrets.add(value)
+                has_own_key = False
+        if KEY_HEADER in headers:
+            secrets.update(headers.getall(KEY_HEADER))
         if len(secrets) > 1:
             raise Rejection(401, "invalid_api_key", "the request has two virtual keys. Send one.")
         caller = None
         if secrets:
             key = self._keyring.check(secrets.pop(), use)
-            has_own_key = any(api_keys) and not virtual_keys
-            key_header = next(iter(key_headers), None)
-            if (known := self._tags.get(key.hash)) is None or known[0] is not key:
-                known = self._tags[key.hash] = key, parse_tags(key.tags)
-            caller = Caller(key, known[1], has_own_key, key_header, self._keyring)
-
-        kept = CIMultiDict(pair for pair in headers.items() if not _contains_virtual_key(pair[1]))
-        if SUBPROTOCOLS in headers:
-            kept[SUBPROTOCOLS] = ", ".join(filterfalse(_contains_virtual_key, offered))
-        query = "&".join(filterfalse(_contains_virtual_key, parameters))
+            caller = self._callers.get(sent_as := (key.hash, has_own_key, key_header))
+            if caller is None or caller.key is not key:
+                caller = Caller(key, parse_tags(key.tags), has_own_key, key_header, self._keyring)
+                self._callers[sent_as] = caller
         return caller, kept, f"{path}?{query}" if query else path
 
     def _check_keyless_request(self, headers: CIMultiDict[str], settings: ProxySettings) -> None:
@@ -141,4 +154,4 @@ class Authenticator:
 
 
 def _contains_virtual_key(text: str) -> bool:
-    return bool(SECRET_PATTERN.search(unquote(text)))
+    return bool(SECRET_PATTERN.search(unquote(text) if "%" in text else text))

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from functools import lru_cache
 
 from multidict import CIMultiDict
 
@@ -32,8 +33,14 @@ _ALLOWED_PREFIXES = (
 _PROJECT_SUBPROTOCOLS = (*registry.DEFAULT_PROVIDER.auth.project_subprotocols, KEY_SUBPROTOCOL)
 
 
+@lru_cache(maxsize=64)
+def _restricted_headers(names: tuple[str, ...], has_own_key: bool) -> list[str]:
+    allowed = _ALLOWED_PREFIXES + (registry.KEY_HEADERS if has_own_key else ())
+    return [name for name in names if not name.lower().startswith(allowed)]
+
+
 class AuthorizedRequest:
-    """A request made with a virtual key. Any step raises Rejection if the key does not allow it."""
+    """A key's requests to one URL. Any step raises Rejection if the key does not allow it."""
 
     def __init__(self, caller: Caller, account: Account, method: str, path_and_query: str) -> None:
         self._caller, self._account, self._path = caller, account, path_and_query
@@ -44,24 +51,22 @@ class AuthorizedRequest:
         self._authorizer.check_url(method, path_and_query)
         self.provider_key = None if caller.has_own_key else self._read_provider_key()
         self._is_socket = method == WEBSOCKET
+        self._key_header = self._build_key_header(self.provider_key) if self.provider_key else None
 
     def upstream_headers(self, original: CIMultiDict[str]) -> CIMultiDict[str]:
         if not self._is_restricted:
             return original
-        projects = self._account.settings.projects
-        allowed = _ALLOWED_PREFIXES + (registry.KEY_HEADERS if self._caller.has_own_key else ())
-        headers = CIMultiDict(
-            (name, value)
-            for name, value in original.items()
-            if name.lower().startswith(allowed)
-            or (name.lower() in registry.PROJECT_HEADERS and value in projects)
-        )
+        headers, projects = original.copy(), self._account.settings.projects
+        for name in _restricted_headers(tuple(original), self._caller.has_own_key):
+            for value in headers.popall(name, ()):
+                if value in projects and name.lower() in registry.PROJECT_HEADERS:
+                    headers.add(name, value)
         if self._is_socket and SUBPROTOCOLS in headers and not self._caller.has_own_key:
             offered = map(str.strip, headers[SUBPROTOCOLS].split(","))
             chosen = (name for name in offered if not name.startswith(_PROJECT_SUBPROTOCOLS))
             headers[SUBPROTOCOLS] = ", ".join(chosen)
-        if self.provider_key:
-            headers.add(*self._build_key_header(self.provider_key))
+        if self._key_header:
+            headers.add(*self._key_header)
         return headers
 
     def is_slow_to_check(self, headers: CIMultiDict[str], body: bytes) -> bool:
@@ -117,6 +122,12 @@ class AuthorizedRequest:
         return key_header, f"Bearer {key}" if key_header == "authorization" else key
 
 
+@lru_cache(maxsize=1024)
+def _authorize(caller: Caller, upstream: Upstream, method: str, path: str) -> AuthorizedRequest:
+    """A changed key is another `caller`, and changed settings are another `upstream`."""
+    return AuthorizedRequest(caller, upstream.account, method, path)
+
+
 class UpstreamRequest:
     """A request as it will be sent upstream, after the caller's virtual key has been applied.
 
@@ -144,7 +155,7 @@ class UpstreamRequest:
             for name in [name for name in headers if name.lower().startswith(HELICONE_PREFIX)]:
                 headers.popall(name, None)
         if caller:
-            self.authorized = AuthorizedRequest(caller, upstream.account, method, path_and_query)
+            self.authorized = _authorize(caller, upstream, method, path_and_query)
             self.key_name, self.provider_key = caller.key.name, self.authorized.provider_key
             headers, tags = self.authorized.upstream_headers(headers), caller.tags.over(tags)
         self.exchange, self.upstream, self.headers, self.tags = exchange, upstream, headers, tags

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
 
 from multidict import CIMultiDict
 
@@ -37,18 +37,26 @@ _NOT_FORWARDED = HOP_BY_HOP_HEADERS | {"host", "content-length", "expect", PAGES
 _InspectedBody = tuple[bytes, RequestFields, bool]
 
 
+@lru_cache(maxsize=64)
+def _sort_header_names(names: tuple[str, ...]) -> tuple[list[str], list[str]]:
+    """The headers that are not forwarded, and those of them that carry a tag."""
+    lower = [name.lower() for name in names]
+    own = [name for name in lower if name.startswith(HEADER_PREFIX) and name != KEY_HEADER]
+    tags = [name for name in own if name not in _NOT_FORWARDED]
+    return [*_NOT_FORWARDED.intersection(lower), *own], tags
+
+
 def split_request_headers(original: CIMultiDict[str]) -> tuple[CIMultiDict[str], Tags]:
     """Return the headers to forward, and the tags that were sent as headers."""
     headers, tags = original.copy(), {}
     if "connection" in headers:
         drop_connection_headers(headers)
-    for name in map(str.lower, original):
-        if name in _NOT_FORWARDED:
-            headers.popall(name, None)
-        elif HEADER_PREFIX in name and name.startswith(HEADER_PREFIX) and name != KEY_HEADER:
-            headers.popall(name, None)
-            tag, value = parse_tag_header(name, original[name])
-            tags[tag] = value
+    dropped, tag_headers = _sort_header_names(tuple(original))
+    for name in dropped:
+        headers.popall(name, None)
+    for name in tag_headers:
+        tag, value = parse_tag_header(name, original[name])
+        tags[tag] = value
     return headers, parse_tags(tags) if tags else UNTAGGED
 
 
