@@ -45,7 +45,9 @@ class Tags(msgspec.Struct, frozen=True, gc=False):
         """Return these tags, with `defaults` filling in any that are missing."""
         if defaults is UNTAGGED or self is UNTAGGED:
             return self if defaults is UNTAGGED else defaults
-        others = dict(sorted((defaults.others | self.others).items()))
+        others = self.others or defaults.others
+        if self.others and defaults.others:
+            others = dict(sorted((defaults.others | others).items()))
         feature, user = self.feature or defaults.feature, self.user or defaults.user
         limits = self.limits | defaults.limits
         return Tags(feature, user, self.session or defaults.session, others, limits)

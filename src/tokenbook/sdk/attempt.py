@@ -97,7 +97,7 @@ class Attempt:
     _reader: "weakref.ref[StreamReader] | None" = None
     # Set if the hook will call `watch_connection` before the request is sent.
     has_own_socket = False
-    _has_been_sent = _asks_for_usage = False
+    _has_been_sent = _asks_for_usage = _is_held = False
     _output_cap: int | None = None
 
     def __init__(
@@ -135,7 +135,8 @@ class Attempt:
 
     def _begin(self, call: LiveCall) -> None:
         self._call, self._output_cap = call, call.output_cap or self._output_cap
-        if call.has_hold:
+        self._is_held = call.has_hold
+        if self._is_held:
             _held[self] = threading.get_ident()
         if body := self._request.new_body:
             self.body = body
@@ -194,7 +195,7 @@ class Attempt:
 
     def read_by(self, reader: StreamReader) -> None:
         """Note what reads the response. With little budget left, it reads ahead from the start."""
-        if (call := self._call) and call.has_hold and self._request.streams:
+        if self._is_held and (call := self._call) and self._request.streams:
             self._reader = weakref.ref(reader)
             if call.is_tight:
                 self.read_to_end()

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from functools import lru_cache
 
-from tokenbook.metering.tags import MAX_TAG_LENGTH, Tags, parse_tags
+from tokenbook.metering.tags import MAX_TAG_LENGTH, UNTAGGED, Tags, parse_tags
 from tokenbook.sdk.code_location import calling_code
 
 Names = tuple[tuple[str, object], ...]
@@ -26,7 +26,7 @@ _is_started_by_a_test = _TEST_VARIABLE in os.environ
 
 
 def current_route() -> str | None:
-    for read in tuple(route_readers.values()):
+    for read in tuple(route_readers.values()) if route_readers else ():
         if route := read():
             return route
     return running_route.get()
@@ -44,7 +44,7 @@ def with_automatic_tags(tags: Tags) -> Tags:
         automatic = _parse(location.text if location else None, current_route(), names, test)
     except Exception:  # A call must be metered even if it cannot be attributed.
         return tags
-    return tags.filled_from(automatic)
+    return automatic if tags is UNTAGGED else tags.filled_from(automatic)
 
 
 @lru_cache(maxsize=1024)

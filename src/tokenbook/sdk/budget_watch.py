@@ -10,7 +10,6 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from tokenbook.config.loading import load_settings
-from tokenbook.config.settings import Settings
 from tokenbook.ledger.journal import JOURNAL_FOLDER
 from tokenbook.model.errors import TokenbookError
 from tokenbook.sdk.buffered_journal import start_thread
@@ -38,8 +37,8 @@ class BudgetWatch:
         self._home: Path | None = None
         self._results, self._is_running, self._pause = 0, False, _FIRST_PAUSE_SECONDS
 
-    def note_result(self, home: Path, settings: Settings) -> None:
-        if _is_under_run or not (settings.budgets or settings.has_channels):
+    def note_result(self, home: Path) -> None:
+        if _is_under_run:
             return
         self._home = home
         self._results += 1

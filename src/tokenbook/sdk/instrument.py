@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 
     from tokenbook.remote.server import RemoteServer
     from tokenbook.sdk.process_spend import ProcessSpend
+    from tokenbook.sdk.state import TrackerState
 
 SERVER_VARIABLE = "TOKENBOOK_SERVER"
 
@@ -206,16 +207,15 @@ def _send_leftovers_at_exit(home: Path, server: "RemoteServer") -> None:
 class TrackingPeriod:
     """The time from `track()` until tracking stops, which further calls of `track()` continue."""
 
-    _spent: "ProcessSpend | None" = None
+    spent: "ProcessSpend"
 
-    @property
-    def spent(self) -> "ProcessSpend":
-        if self._spent is None:  # This loads with the first call, so that `track()` stays quick.
-            from tokenbook.sdk.process_spend import ProcessSpend
+    def __getattr__(self, name: str) -> Any:
+        """`spent` loads with the first call, so that `track()` stays quick."""
+        if name != "spent":
+            raise AttributeError(name)
+        from tokenbook.sdk.process_spend import ProcessSpend
 
-            vars(self).setdefault("_spent", ProcessSpend())
-        assert self._spent is not None
-        return self._spent
+        return vars(self).setdefault(name, ProcessSpend())
 
 
 class Tracking:
@@ -227,12 +227,14 @@ class Tracking:
         self.home, self.tags, self.server = home, tags, server
         # Keep the values and not the handle, so that repeated calls do not build a chain.
         self._previous = previous and (previous.home, previous.tags, previous.server)
-        self._period = _period or TrackingPeriod()
+        self.period = _period or TrackingPeriod()
+        # The first call sets this, so that later ones need not look it up.
+        self.state: TrackerState | None = None
 
     @property
     def spent(self) -> "ProcessSpend":
         """What this process has spent since tracking began. It keeps up with later calls."""
-        return self._period.spent
+        return self.period.spent
 
     @property
     def cost_usd(self) -> "Decimal | None":
@@ -274,7 +276,7 @@ _own_jobs: set[str] = set()
 def _set_tracking(new: Tracking | None) -> None:
     global tracking, _patches, _period  # noqa: PLW0603
     with _lock:
-        tracking, _period = new, new._period if new else None
+        tracking, _period = new, new.period if new else None
         if new or forwards_tags:
             home = new.home if new else None
             _patches = _patches or Patches(home)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 from msgspec.structs import replace
@@ -17,6 +17,7 @@ from tokenbook.metering.request_info import (
     HEADER_PREFIX,
     PAGES_HEADER,
 )
+from tokenbook.metering.request_tags import HELICONE_PREFIX
 from tokenbook.metering.tags import UNTAGGED, Tags, parse_tags
 from tokenbook.model.call import Call
 from tokenbook.model.errors import InputError
@@ -35,10 +36,11 @@ from tokenbook.sdk.state import TrackerState
 Headers = dict[str, str]  # With lower-case names.
 _LIKELY_CALL_PATHS = ("/chat", "/generate", "/completion")
 _PROMPT = re.compile(rb'"(messages|prompt|input|contents)"')
+_NO_EDITS: HeaderEdits = {}
 _NOT_TAGS = (PAGES_HEADER, KEY_HEADER)
 
 
-class RequestReaders(NamedTuple):
+class RequestReaders(msgspec.Struct, frozen=True):
     """Functions that read one library's request. Only likely calls are read in full."""
 
     # Returns the method, the origin, and the path with its query.
@@ -105,13 +107,17 @@ def classify_request(
     if not (route.endpoint or route.is_known):
         return None
     headers = read.headers(request)
+    all_names = "".join(headers)
+    has_tag_headers = HEADER_PREFIX in all_names
+    if route.is_direct_call and home and not (has_tag_headers or is_socket or state.is_remote):
+        sink = CallSink(state, UNTAGGED, headers if HELICONE_PREFIX in all_names else None)
+        return OutgoingRequest(route, headers, sink, state.router, _NO_EDITS)
     is_call = route.is_socket_call(path, headers) if is_socket else route.is_call(headers)
     is_for_own_proxy = home is not None and state.is_own_proxy(origin, route)
     ledger = None if is_for_own_proxy else _ask_for_proxy(state, route, headers, is_call)
     if ledger and home and _is_proxy_route(state, path) and state.shares_ledger(ledger):
         is_for_own_proxy = True  # With a hold here too, the call would wait for itself.
     is_for_proxy = is_for_own_proxy or ledger is not None
-    has_tag_headers = HEADER_PREFIX in "".join(headers)
     if not is_for_proxy:
         if home is None:
             return None

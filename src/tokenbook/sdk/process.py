@@ -64,16 +64,16 @@ class CallSink:
         """
         self._state = state
         # Keep this journal. After a fork it is disowned, so the child does not record the call.
-        self._journal = state.journal
-        self.writer = state.journal.writer
-        tags = instrument.tracking.tags if instrument.tracking else UNTAGGED
-        if period := instrument.tracking_period():
-            self.scope_costs = period.spent.collectors
+        journal = self._journal = state.journal
+        self.writer = journal.writer
+        tags = UNTAGGED
+        if tracking := instrument.tracking:
+            tags, self.scope_costs = tracking.tags, tracking.period.spent.collectors
         for scope in tag_scope.active_scopes():
             tags = scope.tags if tags is UNTAGGED else scope.tags.over(tags)
             if cost := scope.cost and scope.cost():
                 self.scope_costs += (cost,)
-        tags = own_tags.over(tags)
+        tags = tags if own_tags is UNTAGGED else own_tags.over(tags)
         if headers and has_helicone_headers(headers):
             tags = with_request_tags(tags, headers, None)
         self.tags = with_automatic_tags(tags)
@@ -88,12 +88,14 @@ class CallSink:
         self._journal.append(record)
         if record.usage_status == "final" and not record.response_id and record.source == SOURCE:
             calls_without_id.append(record)
-        stored = state.as_stored(record) if self.scope_costs else record
+        stored = state.as_stored(record) if state.is_remote and self.scope_costs else record
         for cost in self.scope_costs:
             cost.add_record(stored, state)
-        if record.revision != STARTED and not state.is_remote:
-            process_watch.note_result(state.home, state.prices.book.settings)
-        if record.has_hold and state.is_remote and record.revision != STARTED:
+        if record.revision == STARTED:
+            return
+        if state.needs_budget_checks:
+            process_watch.note_result(state.home)
+        elif state.is_remote and record.has_hold:
             # The server must settle the hold before the caller has its response, because the
             # caller's next call may come from another process.
             if self.may_block_event_loop or not is_in_event_loop():
@@ -124,9 +126,14 @@ open_calls: weakref.WeakSet[OpenCall] = weakref.WeakSet()
 
 def tracker_state(home: Path) -> TrackerState:
     """Return the current state for the shared server, if one is in use, or else for `home`."""
-    if server := instrument.tracked_server():
-        return _states.get(server) or _remote_state(home, server)
-    state = _states.get(home) or _states.setdefault(home, TrackerState(home))
+    tracking = instrument.tracking
+    is_tracked = tracking and tracking.home is home
+    if not (tracking and is_tracked and (state := tracking.state)):
+        if server := tracking.server if tracking else instrument.tracked_server():
+            return _states.get(server) or _remote_state(home, server)
+        state = _states.get(home) or _states.setdefault(home, TrackerState(home))
+        if tracking and is_tracked:
+            tracking.state = state
     if monotonic() > state.fresh_until:
         state.refresh()
     return state

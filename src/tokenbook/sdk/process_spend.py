@@ -37,7 +37,7 @@ class _RecentSpend(Spent):
         if not record.creates and record.response_id and hash(record.response_id) in self._counted:
             self._records.pop(record.id, None)
             return
-        super().add_record(record, state)
+        Spent.add_record(self, record, state)
         # A call never waits here. The next one will do the work.
         if len(self._records) > self._room and self._reducing.acquire(blocking=False):
             try:

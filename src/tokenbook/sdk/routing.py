@@ -44,6 +44,8 @@ class Route(msgspec.Struct, frozen=True):
     address: str
     # The origin, if it is no provider's and a tokenbook proxy would serve this path.
     possible_proxy_origin: str | None = None
+    # It is a call whatever its headers are, and goes straight to its provider.
+    is_direct_call: bool = False
 
     def is_call(self, headers: Mapping[str, str]) -> bool:
         if self.endpoint is None:
@@ -88,7 +90,7 @@ class Router:
         if status not in (307, 308) and route.method != "GET":
             # The GET that follows is not another call, but it must not carry the tags either.
             route = replace(route, method="GET", endpoint=None)
-        route = replace(route, address=address, is_known=True)
+        route = replace(route, address=address, is_known=True, is_direct_call=False)
         route = replace(route, proxy=None, is_proxy_path=False, possible_proxy_origin=None)
         if self._redirected.get((route.method, address)) != route:
             if len(self._redirected) >= _MAX_REDIRECTS_KEPT:
@@ -133,9 +135,10 @@ class Router:
         beneath = None if first.startswith("v1") else endpoint_for("", method, rest)
         fits_proxy = could_be_proxy or (beneath and beneath.reader)
         may_ask = origin if fits_proxy and not is_provider_host else None
-        return Route(
+        route = Route(
             to, target.endpoint, is_known, possible_proxy, is_proxy_path, method, address, may_ask
         )
+        return replace(route, is_direct_call=route.is_call({}) and not (possible_proxy or may_ask))
 
     def _from_environment(self) -> list[Account]:
         return [

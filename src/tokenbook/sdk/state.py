@@ -23,6 +23,8 @@ class TrackerState:
     """What all of a process's tracked calls share. `refresh` reloads the settings."""
 
     is_remote = False
+    # Whether the home folder has budgets to warn of, or channels to send alerts to.
+    needs_budget_checks = False
 
     def __init__(self, home: Path) -> None:
         self.home = home
@@ -87,6 +89,8 @@ class TrackerState:
             warn_once(str(error))
             if not self.has_settings and self.prices.fall_back():
                 self.router, self.has_settings = Router(self.prices.book.settings), True
+        settings = self.prices.book.settings
+        self.needs_budget_checks = bool(settings.budgets) or settings.has_channels
         # Set this last, so that no other thread proceeds before the settings are loaded.
         self.fresh_until = monotonic() + REFRESH_SECONDS
 

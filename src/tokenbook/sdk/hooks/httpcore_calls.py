@@ -92,7 +92,7 @@ class _Exchange:
 
 def hook(httpcore: ModuleType, patches: Patches) -> None:
     def metered(pooled: Any, connection: Any) -> Any:
-        if sender.get(None) is None or not patches.is_installed:
+        if not patches.is_installed:
             return connection
         # The pool asks again if another request took the connection first.
         if not hasattr(pooled, "_tokenbook_exchange"):
@@ -106,13 +106,15 @@ def hook(httpcore: ModuleType, patches: Patches) -> None:
 
     def around_wait(wait: Method) -> Method:
         def wait_for_connection(self: Any, *args: Any, **kwargs: Any) -> Any:
-            return metered(self, wait(self, *args, **kwargs))
+            connection = wait(self, *args, **kwargs)
+            return metered(self, connection) if sender.get(None) else connection
 
         return wait_for_connection
 
     def around_async_wait(wait: Method) -> Method:
         async def wait_for_connection(self: Any, *args: Any, **kwargs: Any) -> Any:
-            return metered(self, await wait(self, *args, **kwargs))
+            connection = await wait(self, *args, **kwargs)
+            return metered(self, connection) if sender.get(None) else connection
 
         return wait_for_connection
 

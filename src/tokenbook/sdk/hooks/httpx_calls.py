@@ -7,13 +7,11 @@ other may answer without sending, as mocks and caches do, and `httpcore_calls.py
 
 import sys
 from collections.abc import Iterator
-from contextlib import suppress
 from contextvars import ContextVar
 from datetime import timedelta
 from functools import cache, partial
-from itertools import chain
 from pathlib import Path
-from types import ModuleType
+from types import MethodType, ModuleType
 from typing import Any, NamedTuple, Self
 
 from tokenbook.config.settings import Account
@@ -48,9 +46,7 @@ _NEVER_SENT = ("ConnectError", "ConnectTimeout", "PoolTimeout", "ProxyError", "U
 class _MeteredStream:
     """Wraps a response's stream, and feeds each chunk to the attempt."""
 
-    def __init__(self, client: Any, response: Any, attempt: Attempt) -> None:
-        self._stream, self._extensions = response.stream, response.extensions
-        self._client_id, self._attempt = id(client), attempt
+    _stream: Any
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)
@@ -63,19 +59,20 @@ def _own_socket(extensions: dict[str, Any]) -> Any:
 
 class _SyncMeteredStream(_MeteredStream):
     def __init__(self, client: Any, response: Any, attempt: Attempt) -> None:
-        super().__init__(client, response, attempt)
-        has_socket = "network_stream" in self._extensions
-        find_socket = partial(_own_socket, self._extensions) if has_socket else None
-        self._metered = read_ahead.MeteredChunks(attempt, iter(self._stream), find_socket)
-        attempt.close_connection = self._stream.close
-        attempt.read_by(self._metered)
+        stream, extensions = response.stream, response.extensions
+        find_socket = partial(_own_socket, extensions) if "network_stream" in extensions else None
+        metered = read_ahead.MeteredChunks(attempt, iter(stream), find_socket)
+        self._stream, self._attempt, self._metered = stream, attempt, metered
+        attempt.close_connection = stream.close
+        attempt.read_by(metered)
 
     def __iter__(self) -> Iterator[bytes]:
         return iter(self._metered)
 
     def close(self) -> None:
-        self._attempt.abandon()
-        if ahead := self._attempt.read_ahead:
+        attempt = self._attempt
+        attempt.abandon()
+        if ahead := attempt.read_ahead:
             ahead.close_after(self._stream.close)
         else:
             self._stream.close()
@@ -90,7 +87,8 @@ class _AsyncMeteredStream(_MeteredStream):
     _read_ahead: Any = None
 
     def __init__(self, client: Any, response: Any, attempt: Attempt) -> None:
-        super().__init__(client, response, attempt)
+        self._stream, self._extensions = response.stream, response.extensions
+        self._client_id, self._attempt = id(client), attempt
         self._chunks = aiter(self._stream)
         self._loop = is_in_event_loop() and sys.modules["asyncio"].get_running_loop()
         attempt.read_by(self)
@@ -222,8 +220,10 @@ async def asend_metered(
             await attempt.sink.send_result()
         raise
     finally:
-        with suppress(ValueError):  # A collected coroutine ends in another context.
+        try:  # noqa: SIM105 (This is faster than `suppress`.)
             current_attempt.reset(token)
+        except ValueError:  # A collected coroutine ends in another context.
+            pass
     return _attach_meter(httpx, client, request, response, attempt, _AsyncMeteredStream)
 
 
@@ -287,15 +287,17 @@ async def asend_tracked(
 
 
 def hook(httpx: ModuleType, patches: Patches) -> None:
-    def send_request(tracked: Method, send: Method, client: Any, args: Any, kwargs: Any) -> Any:
-        request = args[0] if args else kwargs["request"]
-        # `http_client()` meters its requests itself.
-        if hasattr(client, "tokenbook_router") or not patches.is_installed:
-            return send(request)
-        return tracked(httpx, send, client, request, patches.home)
+    def around(tracked: Method, send: Method) -> Method:
+        def send_request(client: Any, request: Any) -> Any:
+            # `http_client()` meters its requests itself.
+            if hasattr(client, "tokenbook_router") or not patches.is_installed:
+                return send(client, request)
+            return tracked(httpx, MethodType(send, client), client, request, patches.home)
+
+        return send_request
 
     for client, tracked in (httpx.Client, send_tracked), (httpx.AsyncClient, asend_tracked):
-        patches.wrap(client, "_send_single_request", partial(send_request, tracked))
+        patches.decorate(client, "_send_single_request", partial(around, tracked))
     for name in ("close", "__exit__"):
         patches.decorate(httpx.Client, name, read_ahead.after_threads)
     for name in ("aclose", "__aexit__"):
@@ -308,16 +310,19 @@ def _request_line(request: Any) -> tuple[str, Origin, str]:
 
 
 def _headers(message: Any) -> dict[str, str]:
-    # Each entry is a name, its lower case and a value. Decoding all at once is four times faster.
-    texts = b"\0".join(chain.from_iterable(message.headers._list)).decode("latin-1").split("\0")
-    return dict(zip(texts[1::3], texts[2::3], strict=False))
+    # Each entry is a name, its lower case and a value.
+    headers = {}
+    for _, name, value in message.headers._list:
+        headers[name.decode("latin-1")] = value.decode("latin-1")
+    return headers
 
 
 def _body(request: Any) -> bytes | dict[str, Any]:
     """Read the body, unless it is a stream, which reading would consume."""
-    if type(request.stream).__name__ == "ByteStream":
-        return b"".join(request.stream)
-    form = getattr(request.stream, "fields", ())
+    if type(stream := request.stream).__name__ == "ByteStream":
+        body: bytes = stream._stream
+        return body
+    form = getattr(stream, "fields", ())
     return {field.name: field.value for field in form if hasattr(field, "value")}
 
 

@@ -6,6 +6,10 @@ from typing import Any
 
 # The libraries whose own transports either send through httpcore or send nothing.
 _KNOWN_PACKAGES = ("httpx", "httpx2", "respx", "starlette", "unittest")
+_STOCK_METHODS = {
+    ("HTTPTransport.handle_request", "ConnectionPool.handle_request"),
+    ("AsyncHTTPTransport.handle_async_request", "AsyncConnectionPool.handle_async_request"),
+}
 _MAX_DEPTH = 5
 
 
@@ -16,11 +20,7 @@ def is_direct(transport: Any, method: str) -> bool:
         pooled = getattr(transport._pool, method).__code__.co_qualname
     except AttributeError:
         return False
-    return (
-        type(transport).__module__ in _KNOWN_PACKAGES
-        and own.startswith(("HTTPTransport.", "AsyncHTTPTransport."))
-        and pooled.startswith(("ConnectionPool.", "AsyncConnectionPool."))
-    )
+    return (own, pooled) in _STOCK_METHODS and type(transport).__module__ in _KNOWN_PACKAGES
 
 
 def sends_unseen(httpx: ModuleType, transport: Any, aiohttp_meters: bool, depth: int = 0) -> bool:

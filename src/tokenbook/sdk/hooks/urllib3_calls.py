@@ -18,6 +18,7 @@ from tokenbook.sdk.routing import Origin, edit_headers, edited_pairs, header_tex
 
 # The pool, the method, the URL and the other arguments.
 _Request = tuple[Any, str, str, dict[str, Any]]
+_HEADER_FIELDS = {"CaseInsensitiveDict": "_store", "HTTPHeaderDict": "_container"}
 
 
 class _MeteredBody:
@@ -241,9 +242,16 @@ def _request_line(request: _Request) -> tuple[str, Origin, str]:
 
 
 def _headers(headers: Any) -> dict[str, str]:
-    return {
-        header_text(name).lower(): header_text(value) for name, value in (headers or {}).items()
-    }
+    # Reading what requests and urllib3 store, a name and its values, saves a call for each header.
+    field = _HEADER_FIELDS.get(type(headers).__name__)
+    stored = getattr(headers, field, None) if field else None
+    found = {}
+    for entry in stored.values() if isinstance(stored, dict) else (headers or {}).items():
+        name, value = entry[0], entry[-1]
+        if type(name) is not str or type(value) is not str:
+            name, value = header_text(name), header_text(value)
+        found[name.lower()] = value
+    return found
 
 
 def _body(request: _Request) -> bytes:
