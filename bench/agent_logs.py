@@ -10,8 +10,8 @@ _CODE = 'def total(rows):\n    """Adds up the "rows"."""\n    return sum(r.cost 
 
 
 class _Session:
-    def __init__(self, number):
-        self.rng = Random(number)
+    def __init__(self, number, calls=CALLS_PER_SESSION):
+        self.rng, self._calls = Random(number), calls
         self.id = self.uuid()
         self.folder = f"/home/dev/project-{number % 12}"
         self._clock = datetime(2026, 11, 1, tzinfo=UTC) + timedelta(hours=3 * number)
@@ -29,7 +29,7 @@ class _Session:
     def counts(self):
         """Yield each call's cached, fresh and output tokens, as the context grows."""
         context = 15_000
-        for _ in range(CALLS_PER_SESSION):
+        for _ in range(self._calls):
             fresh, output = self.rng.randrange(200, 2500), self.rng.randrange(40, 900)
             yield context, fresh, output
             context += fresh
@@ -104,14 +104,19 @@ AGENTS = {
 }
 
 
-def write_logs(home, agent, sessions):
-    """Return the number of bytes written."""
-    entries, place = AGENTS[agent]
+def log_path(home, agent, number):
+    return home / AGENTS[agent][1].format(
+        number=number, project=number % 12, id=_Session(number).id
+    )
+
+
+def write_logs(home, agent, sessions, first=0, calls=CALLS_PER_SESSION):
+    """Return the number of bytes written. A session with more calls begins with the same ones."""
     size = 0
-    for number in range(sessions):
-        session = _Session(number)
-        path = home / place.format(number=number, project=number % 12, id=session.id)
+    for number in range(first, first + sessions):
+        path = log_path(home, agent, number)
         path.parent.mkdir(parents=True, exist_ok=True)
-        lines = (json.dumps(entry, separators=(",", ":")) + "\n" for entry in entries(session))
+        entries = AGENTS[agent][0](_Session(number, calls))
+        lines = (json.dumps(entry, separators=(",", ":")) + "\n" for entry in entries)
         size += path.write_bytes("".join(lines).encode())
     return size

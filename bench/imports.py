@@ -9,7 +9,7 @@ import sys
 from datetime import UTC, datetime, timedelta
 from typing import NamedTuple
 
-from bench.agent_logs import CALLS_PER_SESSION, write_logs
+from bench.agent_logs import CALLS_PER_SESSION, log_path, write_logs
 from bench.in_process import write_exchanges
 from bench.servers import PEER_ENVIRONMENTS
 
@@ -112,39 +112,52 @@ def _check_tokens(agent, ours, theirs):
         raise SystemExit(f"The two disagree on {agent}: {total} and {peer}")
 
 
+def _add_calls(home, agent):
+    """Add a session, and let the latest one go on, as between two imports."""
+    write_logs(home, agent, 1, first=SESSIONS[agent])
+    write_logs(home, agent, 1, first=SESSIONS[agent] - 1, calls=CALLS_PER_SESSION + 20)
+
+
+def _round(home, agent, ccusage):
+    """Time a first import, one with nothing new and one with a little, and ccusage."""
+    ours, theirs = (
+        [*TOKENBOOK, "import", "--agents"],
+        [ccusage, agent, "daily", "--offline", "--json"],
+    )
+    peer, first, second = (measured(command, home) for command in (theirs, ours, ours))
+    _add_calls(home, agent)
+    third = measured(ours, home)
+    report = measured([*TOKENBOOK, "report", "--format", "json"], home)
+    _check_tokens(agent, report, measured(theirs, home))
+    shutil.rmtree(home / "ledger")
+    log_path(home, agent, SESSIONS[agent]).unlink()
+    write_logs(home, agent, 1, first=SESSIONS[agent] - 1)
+    return first, second, third, report, peer
+
+
 def agents(folder):
     if not shutil.which("npm"):
         print("Agent logs are not timed: npm, which installs ccusage, is not on the PATH.\n")
         return
     ccusage = _ccusage()
-    print(f"| Logs | Calls | Size | First import | Second import | `report` | {CCUSAGE} |")
-    print("| --- | ---: | ---: | ---: | ---: | ---: | ---: |")
+    print(
+        "| Logs | Calls | Size | First import | Nothing new | 120 new calls | `report` "
+        f"| {CCUSAGE} | First import, as a multiple |"
+    )
+    print("| --- |" + " ---: |" * 8)
     for agent, sessions in SESSIONS.items():
         home = folder / agent
         size = write_logs(home, agent, sessions)
         _warm_prices(home)
-        commands = [
-            [*TOKENBOOK, "import", "--agents"],
-            [*TOKENBOOK, "import", "--agents"],
-            [*TOKENBOOK, "report", "--format", "json"],
-            [ccusage, agent, "daily", "--offline", "--json"],
-        ]
-        rounds = []
-        for _ in range(ROUNDS):
-            rounds.append([measured(command, home) for command in commands])
-            _check_tokens(agent, *rounds[-1][2:])
-            shutil.rmtree(home / "ledger")
+        os.sync()  # Or else the first commit would wait for the logs to reach the disk.
+        columns = list(zip(*(_round(home, agent, ccusage) for _ in range(ROUNDS)), strict=True))
+        seconds = [statistics.median(run.seconds for run in runs) for runs in columns]
         cells = [
-            f"{statistics.median(run.seconds for run in runs):.2f} s "
-            f"({statistics.median(run.cpu_seconds for run in runs):.2f})"
-            for runs in zip(*rounds, strict=True)
+            f"{wall:.2f} s ({statistics.median(run.cpu_seconds for run in runs):.2f})"
+            for wall, runs in zip(seconds, columns, strict=True)
         ]
         sizes = f"{sessions * CALLS_PER_SESSION:,} | {size / 1e6:.0f} MB"
-        print(f"| {agent} | {sizes} | {' | '.join(cells)} |", flush=True)
+        multiple = seconds[0] / seconds[-1]
+        print(f"| {agent} | {sizes} | {' | '.join(cells)} | {multiple:.1f} |", flush=True)
         shutil.rmtree(home)
     print("\nWhole processes, with CPU seconds in brackets. Both count the same tokens.\n")
-
-
-def run(folder):
-    exchanges(folder)
-    agents(folder)

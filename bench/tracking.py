@@ -14,7 +14,9 @@ import requests
 
 import tokenbook
 from bench import servers
+from bench.proxies import BUDGET
 from bench.responses import MODEL
+from tokenbook.sdk.state import REFRESH_SECONDS
 
 ROUNDS, CALLS = 41, 100
 
@@ -111,6 +113,13 @@ def per_call(folder, url):
         calls_made += compare("`requests`, 2 KB", post)
         calls_made += compare("`openai`, 200-chunk stream", lambda n: runner.run(streams(n)), 4)
         runner.run(async_client.close())
+    servers.write_settings(folder, url, BUDGET)
+    time.sleep(2 * REFRESH_SECONDS)
+    calls_made += compare(
+        "`openai`, 2 KB, blocking budget", each(lambda: ask(**small)), block=tagged
+    )
+    servers.write_settings(folder, url)
+    time.sleep(2 * REFRESH_SECONDS)
     calls_made += translated(small, large)
     total = tokenbook.report().total
     if (total["calls"], total["cost_status"]["priced"]) != (calls_made, calls_made):
