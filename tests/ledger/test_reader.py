@@ -12,18 +12,12 @@ from tests.support.clickhouse import ledger_at
 from tests.support.records import NOON, finished
 from tests.support.varied import QUERIES, add, varied
 from tokenbook.ledger.orders import CallSort
-from tokenbook.ledger.query import Query
-from tokenbook.ledger.sqlite import hourly_rollups, reader
+from tokenbook.ledger.query import Filter, Query
+from tokenbook.ledger.sqlite import reader
 from tokenbook.model.errors import LedgerError
 from tokenbook.model.periods import DAY_MS, HOUR_MS
 
-
-@pytest.fixture(autouse=True)
-def always_by_columns(monkeypatch):
-    monkeypatch.setattr(reader, "FEW_CALLS", -1)
-    monkeypatch.setattr(reader.daily_rollups, "rollup_for", lambda *_: None)
-    # Some of the calls are of today and later, whose blocks are smaller.
-    monkeypatch.setattr(hourly_rollups, "now_ms", lambda: NOON + 36 * DAY_MS)
+pytestmark = pytest.mark.usefixtures("always_by_columns")
 
 
 @pytest.fixture(scope="module")
@@ -154,6 +148,15 @@ def test_a_stream_has_the_fields_of_the_calls_in_its_span(store):
     for query in QUERIES:
         expected = [(c.id, c.user) for c in store.calls(query) if start <= c.time_ms < end]
         assert list(store.stream(("id", "user"), query, start, end)) == expected
+
+
+@pytest.mark.parametrize("few", [-1, 10**6])
+def test_matches_are_in_the_order_of_a_stream(store, monkeypatch, few):
+    monkeypatch.setattr(reader, "FEW_CALLS", few)
+    where = Filter("user", ("u",)), Filter("tag:team", ("b",), exclude=True)
+    for query in QUERIES:
+        expected = [c.user == "u" and c.tags.get("team") != "b" for c in store.calls(query)]
+        assert store.matches(query, where) == bytes(expected)
 
 
 def test_only_the_version_of_a_changed_hour_changes(store):

@@ -10,8 +10,8 @@ import numpy as np
 from tokenbook.ledger.frozen import CONSTANT_FIELDS, MINUTE, TAGS, FrozenStore, read_parts
 from tokenbook.ledger.query import Filter, Query
 from tokenbook.ledger.reader import Sums
-from tokenbook.ledger.sqlite.column_cache import Numbers, index_distinct
 from tokenbook.ledger.sqlite.column_groups import group_by, sum_by_group
+from tokenbook.ledger.sqlite.column_reading import Numbers, index_distinct
 from tokenbook.ledger.sqlite.sql import period_label
 from tokenbook.model.call import PERIOD_DIMENSIONS, TAG_PREFIX
 from tokenbook.model.periods import MINUTE_MS, SLOT_MS

@@ -259,6 +259,13 @@ class CallReader(ABC):
         columns = ", ".join(map(builder.column, fields))
         return self.fetch_ordered(columns, builder, builder.where(query), None, backwards=False)
 
+    def matches(self, query: Query, where: Sequence[Filter]) -> bytes:
+        """Return 1 for each call that also meets `where`, and else 0, in the order of `stream`."""
+        builder = self.sql_builder(query.zone)
+        test = builder.where(Query(where=tuple(where)), with_settled=True)
+        rows = self.fetch_ordered(test, builder, builder.where(query), None, backwards=False)
+        return bytes(int(row[0]) for row in rows)
+
     def blocks(self, query: Query, with_key: bool) -> Iterator[CallBlock]:
         """Yield what pricing needs of the calls, in blocks of a limited size. None is empty."""
         builder, terms, width = self.sql_builder(query.zone), terms_sql(with_key), len(query.by)

@@ -58,6 +58,9 @@ class ScopedReader(CallReader):
     def sums(self, query: Query, measures: Sequence[str]) -> Sums:
         return self._store.sums(self._narrow(query), measures)
 
+    def will_read(self, query: Query, measures: Sequence[str], with_prices: bool = False) -> None:
+        self._store.will_read(self._narrow(query), measures, with_prices)
+
     def top(self, query: Query, limit: int, order: str = "cost_nanos") -> dict[Group, Totals]:
         return self._store.top(self._narrow(query), limit, order)
 
@@ -106,6 +109,9 @@ class ScopedReader(CallReader):
         self, fields: Sequence[str], query: Query, start_ms: int, end_ms: int
     ) -> Iterator[tuple[Any, ...]]:
         return self._store.stream(fields, self._narrow(query), start_ms, end_ms)
+
+    def matches(self, query: Query, where: Sequence[Filter]) -> bytes:
+        return self._store.matches(self._narrow(query), where)
 
     def blocks(self, query: Query, with_key: bool) -> Iterator[CallBlock]:
         return self._store.blocks(self._narrow(query), with_key)

@@ -1,69 +1,22 @@
-"""Filters, groups and sums calls as arrays from the column cache."""
+"""Groups, sums and ranks arrays."""
 
-from collections.abc import Iterable, Sequence
-from copy import copy
-from functools import cached_property, reduce
-from itertools import compress
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
-from tokenbook.ledger.query import Filter, Group, Query
 from tokenbook.ledger.reader import TOTAL_TOO_LARGE
-from tokenbook.ledger.sqlite.column_cache import TIME, ColumnCache, Numbers
-from tokenbook.ledger.sqlite.hourly_rollups import TimeBlock
-from tokenbook.ledger.sqlite.sql import period_label
-from tokenbook.model.call import PERIOD_DIMENSIONS
+from tokenbook.ledger.sqlite.column_cache import Table
+from tokenbook.ledger.sqlite.column_reading import Numbers
 from tokenbook.model.errors import LedgerError
-from tokenbook.model.periods import SLOT_MS
 
+# Returns a column of some rows, by its name.
+ColumnOf = Callable[[str], Numbers]
+# The times of a group's first and last call. For a call, both are its own.
+FIRST, LAST = "time.first", "time.last"
+# A column of zeros, which every grouped table has so that its length is known.
+ROWS = "rows"
 # Up to this many possible keys, a lookup table is faster than a sort.
 _DENSE_KEYS = 2**22
-# Up to this many values, comparing with each one is faster than `np.isin`.
-_FEW_VALUES = 32
-
-
-class ColumnFrame:
-    """The columns of some blocks, in time order and read once. Use it in `ColumnCache.ensure`."""
-
-    def __init__(self, cache: ColumnCache, blocks: list[TimeBlock]) -> None:
-        self.cache, self._blocks = cache, blocks
-        self._loaded: dict[str, Numbers] = {}
-        self._zeros: dict[str, bool] = {}
-        self._periods: dict[tuple[str, str], tuple[Numbers, dict[str, int]]] = {}
-
-    def column(self, name: str) -> Numbers:
-        if name not in self._loaded:
-            self._loaded[name] = self.cache.column(name, self._blocks)[0]
-        return self._loaded[name]
-
-    def is_all_zeros(self, name: str) -> bool:
-        if name not in self._zeros:
-            self._zeros[name] = not np.count_nonzero(self.column(name))
-        return self._zeros[name]
-
-    @cached_property
-    def times(self) -> Numbers:
-        offsets, lengths = self.cache.column(TIME, self._blocks)
-        times = np.repeat(np.array([block.start_ms for block in self._blocks], np.int64), lengths)
-        times += offsets
-        return times
-
-    def periods(self, name: str, zone: str) -> tuple[Numbers, dict[str, int]]:
-        """Return each call's period in this time zone as a code, and the codes by label."""
-        if (name, zone) not in self._periods:
-            edges = [ms for b in self._blocks for ms in range(b.start_ms, b.end_ms, SLOT_MS)]
-            counts = np.diff(np.searchsorted(self.times, edges), append=len(self.times))
-            busy = compress(edges, counts.tolist())
-            labels = [period_label(name, ms // SLOT_MS, zone) for ms in busy]
-            codes = {label: code for code, label in enumerate(dict.fromkeys(labels))}
-            slot_codes = np.array([codes[each] for each in labels], np.min_scalar_type(len(codes)))
-            self._periods[name, zone] = np.repeat(slot_codes, counts[counts > 0]), codes
-        return self._periods[name, zone]
-
-
-def columns_for(query: Query, more: Iterable[str]) -> set[str]:
-    return {TIME, *more, *query.dimensions.difference(PERIOD_DIMENSIONS)}
 
 
 def _number_keys(keys: Numbers) -> tuple[Numbers, Numbers]:
@@ -112,99 +65,51 @@ def sum_by_group(values: Numbers, groups: Numbers, size: int) -> Numbers:
     return sums
 
 
-class CallSelection:
-    """The calls of a frame that match a query's period and filters."""
+def number_groups(column: ColumnOf, by: Sequence[str]) -> tuple[Numbers, Table]:
+    """Return each row's group number, and the groups in the order of their codes."""
+    groups, codes = group_by([column(name) for name in by or [ROWS]])
+    return groups, dict(zip(by, codes, strict=False)) | {ROWS: np.zeros(len(codes[0]), np.uint8)}
 
-    def __init__(self, frame: ColumnFrame, query: Query) -> None:
-        self.frame, self._zone = frame, str(query.zone)
-        self.span = slice(*np.searchsorted(frame.times, query.span_ms).tolist())
-        # The indexes, within the span, of the calls that match. None means all of them.
-        self.kept: Numbers | None = None
-        if query.where:
-            kept = reduce(np.logical_and, map(self._matches, query.where))
-            self.kept = None if kept.all() else np.flatnonzero(kept)
-        self.calls = self.span.stop - self.span.start if self.kept is None else len(self.kept)
 
-    def column(self, name: str) -> Numbers:
-        return self._select(self._whole(name))
-
-    @property
-    def times(self) -> Numbers:
-        return self._select(self.frame.times)
-
-    def _select(self, whole: Numbers) -> Numbers:
-        return whole[self.span] if self.kept is None else whole[self.span].take(self.kept)
-
-    def only(self, indexes: Numbers) -> "CallSelection":
-        narrower = copy(self)
-        narrower.kept = indexes if self.kept is None else self.kept.take(indexes)
-        narrower.calls = len(indexes)
-        return narrower
-
-    def _whole(self, name: str) -> Numbers:
-        if name in PERIOD_DIMENSIONS:
-            return self.frame.periods(name, self._zone)[0]
-        return self.frame.column(name)
-
-    def _matches(self, condition: Filter) -> Numbers:
-        name, values = condition.dimension, condition.values
-        if name in PERIOD_DIMENSIONS:
-            codes = self.frame.periods(name, self._zone)[1]
-            wanted = [codes[value] for value in values if value in codes]
+def grouped(column: ColumnOf, by: Sequence[str], measures: Iterable[str]) -> Table:
+    """Sum rows by group. The result can be grouped again, with others."""
+    groups, table = number_groups(column, by)
+    size = len(table[ROWS])
+    for name in measures:
+        if name in (FIRST, LAST):
+            table[name] = np.full(size, np.iinfo(np.int64).max if name == FIRST else 0)
+            extreme = np.minimum if name == FIRST else np.maximum
+            extreme.at(table[name], groups, column(name).astype(np.int64, copy=False))
         else:
-            # A filter's values are text, and a status is a number.
-            numbers = [int(v) for v in values if v.isdecimal() and len(v) < 10 and str(int(v)) == v]
-            wanted = [0] * ("" in values)
-            wanted += self.frame.cache.codes(name, [*values, *numbers]).values()
-        column = self._whole(name)[self.span]
-        if len(wanted) > _FEW_VALUES:
-            return np.isin(column, wanted, invert=condition.exclude)
-        matches = np.zeros(len(column), bool)
-        for code in wanted:
-            matches |= column == code
-        return ~matches if condition.exclude else matches
-
-    def words(self, name: str, codes: Numbers) -> list[Any]:
-        if name not in PERIOD_DIMENSIONS:
-            return self.frame.cache.words(name, codes.tolist())
-        return list(map(list(self.frame.periods(name, self._zone)[1]).__getitem__, codes.tolist()))
-
-    def sum(self, name: str, groups: Numbers, size: int) -> Numbers:
-        if self.frame.is_all_zeros(name):
-            return np.zeros(size, np.int64)
-        return sum_by_group(self.column(name), groups, size)
+            table[name] = sum_by_group(column(name), groups, size)
+    return table
 
 
-class CallGrouping:
-    """A selection divided into groups, none of them empty. `group_ids` has each call's group."""
+def joined(tables: Sequence[Table]) -> ColumnOf:
+    return lambda name: np.concatenate([table[name] for table in tables])
 
-    def __init__(self, selection: CallSelection, by: Sequence[str]) -> None:
-        self._selection, self._by = selection, by
-        self._codes: list[Numbers] = []
-        if by:
-            self.group_ids, self._codes = group_by(list(map(selection.column, by)))
-            self.size = len(self._codes[0])
-        else:
-            self.group_ids, self.size = np.zeros(selection.calls, np.intp), min(selection.calls, 1)
 
-    def sum(self, name: str) -> Numbers:
-        return self._selection.sum(name, self.group_ids, self.size)
+def leaders(keys: Sequence[Numbers], count: int) -> Numbers:
+    """Return the indexes of the `count` largest by one key after the other, and of any ties."""
+    ahead, tied = [], np.arange(len(keys[0]))
+    for key in keys:
+        if not 0 < count < len(tied):
+            break
+        values = key if len(tied) == len(key) else key[tied]
+        cut = values.max()
+        # Partitioning is slow if most values are equal.
+        if np.count_nonzero(values == cut) < count:
+            cut = np.partition(values, -count)[-count]
+        ahead.append(tied[values > cut])
+        count, tied = count - len(ahead[-1]), tied[values == cut]
+    return np.concatenate([*ahead, tied])
 
-    def sums(self, names: Sequence[str], chosen: Numbers | None = None) -> list[tuple[int, ...]]:
-        """Sum the named columns for every group, or only for the chosen groups."""
-        if chosen is None or len(chosen) > self.size // 4:
-            sums = [self.sum(name)[slice(None) if chosen is None else chosen] for name in names]
-        else:
-            indexes = np.full(self.size, -1, np.intp)
-            indexes[chosen] = np.arange(len(chosen))
-            calls = np.flatnonzero((indexes >= 0).take(self.group_ids))
-            subset, groups = self._selection.only(calls), indexes.take(self.group_ids.take(calls))
-            sums = [subset.sum(name, groups, len(chosen)) for name in names]
-        return list(zip(*(column.tolist() for column in sums), strict=True))
 
-    def labels(self, chosen: Numbers | slice = slice(None)) -> list[Group]:
-        if not self._by:
-            return [()] * len(np.arange(self.size)[chosen])
-        named = zip(self._by, self._codes, strict=True)
-        columns = (self._selection.words(name, codes[chosen]) for name, codes in named)
-        return list(zip(*columns, strict=True))
+def ranked(
+    keys: Sequence[Numbers], count: int, names: Callable[[Numbers], Iterable[str]]
+) -> Numbers:
+    """Return the indexes of the largest, in order. Ties go by name, since codes can vary."""
+    chosen = leaders(keys, count)
+    negated = ((-key[chosen].astype(np.int64)).tolist() for key in keys)
+    ranks = list(zip(*negated, names(chosen), strict=True))
+    return chosen[sorted(range(len(chosen)), key=ranks.__getitem__)[:count]]

@@ -13,7 +13,7 @@ from tokenbook.config.settings import load_zone
 from tokenbook.ledger.blocks import CallBlock
 from tokenbook.ledger.database import LocalDatabase, migrations_beside
 from tokenbook.ledger.orders import CallSort, SessionOrder
-from tokenbook.ledger.query import Group, Query, Timings, Totals, top_groups
+from tokenbook.ledger.query import TOTALS, Filter, Group, Query, Timings, Totals, top_groups
 from tokenbook.ledger.reader import RANKS, CallReader, ChargeSum, Position, SessionTotals, Sums
 from tokenbook.ledger.sql import BUDGET_COUNTS, SqlBuilder, at_times
 from tokenbook.ledger.sqlite import budget_rollups, daily_rollups, hourly_rollups
@@ -32,6 +32,12 @@ COLUMNS_SUFFIX = "-columns"
 FEW_CALLS = 5000
 _MAX_CALLS_TO_BUILD = 25_000
 _ONE_DAY = timedelta(1)
+
+
+def _only(query: Query, groups: Iterable[Group]) -> Query:
+    """Narrow a query that is grouped by one dimension to some of its groups."""
+    values = tuple(str(value or "") for (value,) in groups)
+    return replace(query, where=(*query.where, Filter(query.by[0], values)))
 
 
 class SqliteReader(CallReader, LocalDatabase):
@@ -153,7 +159,7 @@ class SqliteReader(CallReader, LocalDatabase):
         inner = replace(inner, since=first, until=last)
         if daily_rollups.rollup_for(self.db, inner) != daily_rollups.MAIN:
             return []
-        if self._columns.calls_to_build(inner, measures) <= _MAX_CALLS_TO_BUILD:
+        if self._has_columns(inner, measures):
             return []
         ends = (start_ms, inner.span_ms[0]), (inner.span_ms[1], end_ms)
         return [inner, *(replace(query, start_ms=a, end_ms=b) for a, b in ends if a < b)]
@@ -184,18 +190,34 @@ class SqliteReader(CallReader, LocalDatabase):
         is_fast = rollup == daily_rollups.MAIN or (rollup and is_indexed)
         if is_fast or self._is_writing or self._is_small(query):
             return False
-        if not find_spec("numpy") or (rollup and not self._columns_path.exists()):
-            return False
         # The users' rollup is slower than the columns, but faster than building them.
-        return not rollup or self._columns.calls_to_build(query, measures) <= _MAX_CALLS_TO_BUILD
+        return bool(find_spec("numpy")) and (not rollup or self._has_columns(query, measures))
+
+    def _has_columns(self, query: Query, measures: Sequence[str]) -> bool:
+        """Return whether all but a few calls, or all but the latest twentieth, are in the cache."""
+        few = max(_MAX_CALLS_TO_BUILD, self._count_calls(query) // 20)
+        return self._columns_path.exists() and self._columns.calls_to_build(query, measures) <= few
+
+    def _count_calls(self, query: Query) -> int:
+        """Count the calls of the UTC days that the period touches, without the filters."""
+        return sum(block.calls for block in self._time_blocks(query))
 
     def _is_small(self, query: Query) -> bool:
-        return sum(block.calls for block in self._time_blocks(query)) <= FEW_CALLS
+        return self._count_calls(query) <= FEW_CALLS
 
     def top(self, query: Query, limit: int, order: str = "cost_nanos") -> dict[Group, Totals]:
-        if daily_rollups.rollup_for(self.db, query) != daily_rollups.MAIN:
+        rollup = daily_rollups.rollup_for(self.db, query)
+        if rollup == daily_rollups.MAIN:
+            return top_groups(self.totals(query), limit, order)
+        if not rollup or query.by != ("user",) or self._has_columns(query, TOTALS):
             return self._columns.top(query, limit, order)
-        return top_groups(self.totals(query), limit, order)
+        # There are many users, so they are ranked before all their totals are read.
+        keys = order, "subscription_nanos"
+        with self.reading():
+            sums = self.sums(query, keys).items()
+            partial = {user: Totals(**dict(zip(keys, own, strict=True))) for user, own in sums}
+            totals = self.totals(_only(query, top_groups(partial, limit, order))) if sums else {}
+        return top_groups(totals, limit, order)
 
     def percentiles(self, query: Query, ranks: Sequence[int] = RANKS) -> dict[Group, Timings]:
         return self._columns.percentiles(query, ranks)
@@ -203,7 +225,23 @@ class SqliteReader(CallReader, LocalDatabase):
     def _top_sessions(
         self, query: Query, limit: int, order: SessionOrder, sign: int
     ) -> list[SessionTotals]:
-        return self._columns.sessions(query, limit, order, sign)
+        with self.reading():
+            if not (spans := self._columns.session_spans(query, limit, order, sign)):
+                return []
+            start_ms = min(first_ms for first_ms, _ in spans.values()) // SLOT_MS * SLOT_MS
+            own = replace(_only(query, spans), start_ms=max(start_ms, query.start_ms))
+            totals, builder = self.totals(own), self.sql_builder(query.zone)
+            condition = f"{at_times(ms for _, ms in spans.values())} AND {builder.where(own)}"
+            fields = "session, nullif(user, ''), nullif(feature, '')"
+            rows = self.fetch_ordered(fields, builder, condition, None, backwards=False)
+            latest = {name: (user, feature) for name, user, feature in rows}
+        return [
+            SessionTotals(str(name), first_ms, last_ms, *latest[name], totals[(name,)])
+            for (name,), (first_ms, last_ms) in spans.items()
+        ]
+
+    def matches(self, query: Query, where: Sequence[Filter]) -> bytes:
+        return (super().matches if self._is_small(query) else self._columns.matches)(query, where)
 
     def _distinct(self, query: Query, dimension: str) -> list[Any]:
         distinct = super()._distinct if self._is_small(query) else self._columns.distinct
@@ -216,7 +254,7 @@ class SqliteReader(CallReader, LocalDatabase):
     def _may_lead(self, query: Query, sort: CallSort, count: int) -> str:
         if self._is_small(query):
             return super()._may_lead(query, sort, count)
-        return at_times(self._columns.leading_times(query, sort, count).tolist())
+        return at_times(self._columns.leading_times(query, sort, count))
 
     def charge_sums(
         self, query: Query, thresholds: Sequence[int] = (), by_price: bool = False
@@ -228,8 +266,9 @@ class SqliteReader(CallReader, LocalDatabase):
 
     def time_span(self, query: Query) -> tuple[int, int] | None:
         if query.where and not self._is_small(query):
-            times = self._columns.times(query)
-            return (int(times[0]), int(times[-1])) if len(times) else None
+            with self.reading():
+                first = self._columns.nearest_times(query, 1, False)
+                return (first[0], self._columns.nearest_times(query, 1, True)[0]) if first else None
         return super().time_span(query)
 
     def page(
@@ -239,10 +278,12 @@ class SqliteReader(CallReader, LocalDatabase):
             if not query.where or self._is_small(query):
                 return super().page(query, limit, after, backwards)
             # The column cache finds the times of the calls, which avoids an index on every field.
-            times = self._columns.times(query)
-            if after:
-                times = times[times < after[0] if backwards else times > after[0]]
-            nearest = (times[::-1] if backwards else times)[:limit].tolist()
+            beyond, (start_ms, end_ms) = query, query.span_ms
+            if after and backwards:
+                beyond = replace(query, end_ms=min(end_ms, after[0]))
+            elif after:
+                beyond = replace(query, start_ms=max(start_ms, after[0] + 1))
+            nearest = self._columns.nearest_times(beyond, limit, backwards)
             builder = self.sql_builder(query.zone)
             condition = f"{at_times([*nearest, *(after or ())[:1]])} AND {builder.where(query)}"
             return self._page(builder, condition, limit, after, backwards)

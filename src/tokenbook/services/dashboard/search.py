@@ -64,6 +64,9 @@ def search_ledger(context: AppContext, typed: str, limit: int) -> SearchResult:
 
     calls = store.find(text.strip(_AROUND_AN_ID) or text)[::-1] if is_searchable else []
     tags = sorted(store.tag_names(everything.query)) if is_searchable else []
+    tags = [TAG_PREFIX + name for name in tags]
+    if is_searchable:
+        store.will_read(Query(("user", "session", "feature", "model", *tags)), ())
     return SearchResult(
         q=text,
         timezone=str(zone),
@@ -72,7 +75,7 @@ def search_ledger(context: AppContext, typed: str, limit: int) -> SearchResult:
         sessions=matches("session"),
         features=matches("feature"),
         models=matches("model"),
-        tags=matches(*(TAG_PREFIX + name for name in tags)),
+        tags=matches(*tags),
         has_more=has_more or len(calls) > limit,
     )
 
