@@ -7,6 +7,7 @@ from pathlib import Path
 from bench import (
     allowances,
     automatic_tags,
+    bodies,
     budgets,
     cloud_bills,
     history,
@@ -35,6 +36,7 @@ PARTS = {
     "meter": in_process.meter,
     "proxy": lambda folder: proxies.run(folder, options.peers, options.rounds, options.seconds),
     "apis": lambda folder: proxies.run_apis(folder, options.rounds, options.seconds),
+    "bodies": lambda folder: bodies.run(folder, min(options.rounds, 3), 1),
     "budgets": lambda folder: budgets.run(folder, options.rounds, options.seconds),
     "allowances": lambda folder: allowances.run(folder, options.rounds, options.seconds),
     "limits": lambda folder: limits.run(folder, options.seed, 120),
