@@ -53,3 +53,9 @@ def test_a_prompt_that_is_mostly_media_claims_no_tokens():
 def test_input_that_the_provider_added_is_not_claimed_as_shared():
     field = hash_prompt(TEXT[:8000])
     assert shared_tokens(field, len(prefix_hashes(field)), 50_000) == pytest.approx(2000, rel=0.12)
+
+
+@pytest.mark.parametrize("cuts", [(0, 1), (3327, 3328), (3328, 3400), (100, 9000), (9999, 10_000)])
+def test_a_prompt_in_parts_has_the_same_hashes(cuts):
+    text, (first, second) = TEXT[:10_000], cuts
+    assert hash_prompt(text[:first], text[first:second], text[second:]) == hash_prompt(text)

@@ -76,8 +76,8 @@ def references(content):
     return refs.models, refs.grants, refs.names_its_model, refs.lists_requests
 
 
-def costs(content, plain=b""):
-    bound = prompt_bound(content, image_rule("gpt-4o"), plain)
+def costs(content, outline=None):
+    bound = prompt_bound(content, image_rule("gpt-4o"), outline)
     features = bound.features
     recalls = features.pop("reasoning_id", 0) > features.pop("reasoning", 0)
     return features, recalls, bound.file_tokens, bound.guessed_tokens, len(bound.stored)
@@ -97,10 +97,6 @@ def test_an_agents_conversation_need_not_be_searched(api, options):
     content = request(api, **options)
     outline = RequestBody(content).outline
     assert json.loads(outline.json) == {"model": "small", PLAIN[api][0]: [], "stream": True}
-    whole = prompt_bound(content, image_rule("")).tokens
-    assert prompt_bound(outline.json, image_rule(""), outline.plain).tokens == pytest.approx(
-        whole, rel=0.1
-    )
 
 
 def test_only_the_turns_that_are_not_plain_are_left():
@@ -109,6 +105,16 @@ def test_only_the_turns_that_are_not_plain_are_left():
     linked = {"role": "user", "content": [{"type": "image", "source": {"url": LINK}}]}
     content = json.dumps({"messages": [*turns, linked, *turns, marked]}).encode()
     assert json.loads(RequestBody(content).outline.json) == {"messages": [linked, marked]}
+
+
+def test_plain_turns_count_as_text_beside_a_file():
+    turns = [{"role": "user", "content": 'so "a" ' * 100}] * 50
+    content = json.dumps({"messages": [*turns, {"images": [IMAGE]}]}).encode()
+    outline = RequestBody(content).outline
+    bound = prompt_bound(content, image_rule("gpt-4o"), outline)
+    # Five letters or spaces are a third of a token each, and an escaped quote is two tokens.
+    assert bound.text_tokens == pytest.approx(50 * 100 * (5 / 3 + 4), rel=0.06)
+    assert (len(outline.plain), bound.file_tokens) == (50, 85 + 2 * 170)
 
 
 @pytest.mark.parametrize("api", PLAIN)
@@ -128,7 +134,7 @@ def test_a_field_planted_anywhere_is_found_as_in_the_whole_body(api):
             # A word in a tool's arguments is only text, which a search of the bytes cannot tell.
             is_argument = name == "type" and owner.keys() & {"path", "old"}
             if not is_argument:
-                assert costs(*outline) == costs(content), (name, owner)
+                assert costs(content, outline) == costs(content), (name, owner)
 
 
 @pytest.mark.parametrize(

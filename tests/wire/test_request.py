@@ -15,6 +15,10 @@ SHAPES = {
 }
 
 
+def whole_prompt(request):
+    return b"".join(request.prompt_parts())
+
+
 def read(api, fields):
     return api_named(api).read_request(json.dumps(fields).encode())
 
@@ -32,14 +36,14 @@ def test_the_prompt_is_in_cache_order_whatever_else_is_sent(api):
     expected = "".join(map(json.dumps, shape.values())).encode()
     others = {"model": "m", "toolConfig": {"functionCallingConfig": {}}, "functions": None}
     asked = read(api, others | dict(reversed(shape.items())) | {"stream": True})
-    assert asked.whole_prompt() == read(api, shape).whole_prompt() == expected
+    assert whole_prompt(asked) == whole_prompt(read(api, shape)) == expected
     assert (asked.model, asked.stream) == ("m", True)
 
 
 def test_bedrocks_choice_of_tool_is_not_part_of_the_prompt():
     config = {"toolChoice": {"any": {}}, "tools": TOOLS}
     asked = read("converse", {"messages": TURNS, "system": LONG, "toolConfig": config})
-    assert asked.whole_prompt() == "".join(map(json.dumps, (TOOLS, LONG, TURNS))).encode()
+    assert whole_prompt(asked) == "".join(map(json.dumps, (TOOLS, LONG, TURNS))).encode()
 
 
 @pytest.mark.parametrize(
@@ -51,10 +55,10 @@ def test_bedrocks_choice_of_tool_is_not_part_of_the_prompt():
     ],
 )
 def test_a_prompt_that_is_partly_stored_at_the_provider_is_not_hashed(api, name):
-    assert read(api, SHAPES[api] | {name: "earlier"}).whole_prompt() == b""
+    assert whole_prompt(read(api, SHAPES[api] | {name: "earlier"})) == b""
 
 
 @pytest.mark.parametrize("odd", [1, 2**70, 0.5, "x", [1], True, None, {"tools": 3}])
 def test_an_odd_value_does_not_hide_the_model_or_the_prompt(odd):
     request = read("converse", {"model": "m", "messages": LONG, "toolConfig": odd})
-    assert (request.model, request.whole_prompt()) == ("m", json.dumps(LONG).encode())
+    assert (request.model, whole_prompt(request)) == ("m", json.dumps(LONG).encode())

@@ -1,9 +1,10 @@
 """Measures a request that a limit covers, and rewrites its output cap when the limit needs one."""
 
-from collections.abc import Mapping
-from functools import partial
+from collections.abc import Callable, Mapping
+from functools import lru_cache, partial
 
 from tokenbook.model.call import DEFAULT_ACCOUNT, Call
+from tokenbook.model.usage import ModelLimits
 from tokenbook.pricing.book import PriceBook
 from tokenbook.pricing.model_limits import model_limits
 from tokenbook.providers.registry import provider_named
@@ -19,6 +20,12 @@ def is_signed(headers: Mapping[str, str]) -> bool:
     """Whether changing the request's body would invalidate a signature or a checksum."""
     has_digest = any(map(headers.__contains__, _DIGEST_HEADERS))
     return has_digest or headers.get("authorization", "").startswith("AWS4-")
+
+
+@lru_cache(maxsize=256)
+def _limits_of(book: PriceBook, provider: str, account: str) -> Callable[[str | None], ModelLimits]:
+    """The same function each time, so that what is worked out with it can be remembered."""
+    return partial(model_limits, book, provider, account)
 
 
 def unsent_request(
@@ -37,7 +44,7 @@ def unsent_request(
         book.settings.holds,
         endpoint.spec.output,
         start.model,
-        partial(model_limits, book, start.provider, start.account or DEFAULT_ACCOUNT),
+        _limits_of(book, start.provider, start.account or DEFAULT_ACCOUNT),
         endpoint.path,
         endpoint.streams,
         is_signed(headers),

@@ -1,9 +1,9 @@
 """Measures one call's request and response, and gives it an estimate if its usage is incomplete."""
 
 import re
-from typing import NamedTuple
 
-from msgspec.structs import replace
+import msgspec
+from msgspec.structs import astuple, replace
 
 from tokenbook.metering.recent_calls import RecentCalls
 from tokenbook.model.call import Call
@@ -41,7 +41,7 @@ class _LargeBody:
         type(self).kept_bytes -= self._size
 
 
-class SeenResponse(NamedTuple):
+class SeenResponse(msgspec.Struct, frozen=True, gc=False):
     """What the meter has of a call's response, besides its record."""
 
     reader: ResponseReader | None
@@ -130,7 +130,7 @@ class CallEstimator:
         return bool(_REFERENCE.search(body))
 
     def _basis(self, record: Call, seen: SeenResponse) -> EstimateBasis:
-        reader, streams, silent_ms, _, assumed_tokens = seen
+        reader, streams, silent_ms, _, assumed_tokens = astuple(seen)
         basis, extent = self._measure_request(), _extent(record, reader)
         if self._endpoint.spec.has_only_input:
             return replace(basis, extent=extent, silent_ms=silent_ms, max_output_tokens=0)

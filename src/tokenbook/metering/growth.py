@@ -55,10 +55,10 @@ _CAP_MARGIN = 1.05
 
 def can_hold_grow(request: UnsentRequest, bounds: RequestBounds) -> bool:
     """Whether the stream shows its cost as it runs, and closing it stops that cost."""
-    output = bounds.output
-    if not (output and output.streams and output.answers == 1) or request.field("background"):
+    output, options = bounds.output, request.options
+    if not (output and output.streams and output.answers == 1) or options.runs_in_background:
         return False
-    if "image" in request.asked_media or "audio" in request.asked_media:
+    if "image" in options.media or "audio" in options.media:
         return False  # These are not measured as text is.
     is_shown = not output.reasons_unseen or output.thinking_budget > 0
     return is_shown or request.guesses.output_tokens is not None

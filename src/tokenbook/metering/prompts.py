@@ -105,11 +105,11 @@ class PromptStorage:
     def prefixes(self, request: RequestWithPrompt, settings: BodySettings) -> bytes | None:
         if not settings.prefix_hashes:
             return None
-        prompt = request.whole_prompt()
-        if self._hasher is None and len(prompt) >= MIN_PROMPT_BYTES:
+        parts = request.prompt_parts()
+        if self._hasher is None and sum(map(len, parts)) >= MIN_PROMPT_BYTES:
             with suppress(OSError):  # The journal already reports an unwritable folder.
                 self._hasher = PrefixHasher(self._secret())
-        return self._hasher.hash_prompt(prompt) if self._hasher else None
+        return self._hasher.hash_prompt(*parts) if self._hasher else None
 
     def tidy(self, settings: BodySettings) -> None:
         """Occasionally delete expired transcripts in the background. It is cheap to call often."""

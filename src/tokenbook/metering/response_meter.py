@@ -178,7 +178,7 @@ class ResponseMeter:
         if self.reader is None:
             return UsageResult("missing", "tokenbook cannot read this endpoint's usage")
         errors = self.reader.usage_reader
-        if not isinstance(errors, ErrorReader):
+        if type(errors) is not ErrorReader:
             return self.reader.result()
         if errors.proves_no_work(status) and not self.may_have_run:
             return UsageResult("none", error=errors.error or "error")

@@ -8,6 +8,7 @@ from bisect import bisect_right
 from hashlib import blake2s
 from itertools import pairwise
 
+from msgspec import Raw
 from xxhash import xxh3_64_digest
 
 SECRET_BYTES = 32
@@ -16,7 +17,7 @@ _WIDTH = 4
 # doubling, an estimate between two lengths is within 12% of the true one.
 PREFIX_LENGTHS = tuple(round(3328 * 2 ** (step / 3)) for step in range(38))
 MIN_PROMPT_BYTES = PREFIX_LENGTHS[0]
-_SEGMENTS = tuple(slice(*ends) for ends in pairwise((0, *PREFIX_LENGTHS)))
+_SEGMENT_LENGTHS = tuple(end - start for start, end in pairwise((0, *PREFIX_LENGTHS)))
 # Past this a prompt is mostly inline media, whose bytes say nothing of its tokens.
 _MAX_BYTES_PER_TOKEN = 12
 # Below this the provider has added input of its own, such as search results or a linked file.
@@ -31,16 +32,24 @@ class PrefixHasher:
         self._keyed = blake2s(key=secret, digest_size=_WIDTH)
         self._keyed.update(b"prefixes")  # Processes the key's block once, not for every prompt.
 
-    def hash_prompt(self, prompt: bytes) -> bytes | None:
-        """Return the value of `Call.prefixes`, or None if the prompt is too short to be cached."""
-        size = len(prompt)
+    def hash_prompt(self, *parts: bytes | Raw) -> bytes | None:
+        """Return the value of `Call.prefixes`, or None if the prompt is too short to be cached.
+
+        The prompt is the parts in order. They are not joined, since a copy costs more than a hash.
+        """
+        size = sum(map(len, parts))
         if size < MIN_PROMPT_BYTES:
             return None
         # The fast hash only shortens the text. Everything stored comes from the keyed one.
-        chain, view = self._keyed.copy(), memoryview(prompt)
-        field = min(size, 2**32 - 1).to_bytes(_WIDTH)
-        for segment in _SEGMENTS[: bisect_right(PREFIX_LENGTHS, size)]:
-            chain.update(xxh3_64_digest(view[segment]))
+        chain, views = self._keyed.copy(), iter([memoryview(part) for part in parts])
+        view, field = next(views), min(size, 2**32 - 1).to_bytes(_WIDTH)
+        for length in _SEGMENT_LENGTHS[: bisect_right(PREFIX_LENGTHS, size)]:
+            segment: bytes | memoryview = view[:length]
+            view = view[length:]
+            while missing := length - len(segment):
+                view = next(views)
+                segment, view = b"".join((segment, view[:missing])), view[missing:]
+            chain.update(xxh3_64_digest(segment))
             field += chain.digest()
         return field
 

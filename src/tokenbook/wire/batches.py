@@ -323,7 +323,8 @@ def _bounds(batch: UnsentRequest) -> list[UsageBound]:
     bounds = []
     for entry in entries:
         request = replace(batch, body=bytes(entry.params), settings=MESSAGES.output)
-        model = request.model_name = short_name(request.field("model"))
+        model = short_name(request.field("model"))
+        request = replace(request, model_name=model)
         bounds += [replace(bound, model=model) for bound in MESSAGES.bounds(request)]
     return bounds
 

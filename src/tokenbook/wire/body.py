@@ -1,8 +1,8 @@
 """A request's body, read once for its key's checks, its fields, its prefix hashes and its bound."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
 
-from msgspec import Raw
+from msgspec import Raw, Struct
 
 from tokenbook.wire.decoding import BAD_JSON, EMPTY_OBJECT, REPLACEMENT, LazyObject
 
@@ -14,11 +14,11 @@ _SAMPLE_BYTES = 2048
 _HEAD_BYTES = 256
 
 
-class Outline(NamedTuple):
+class Outline(Struct, frozen=True, gc=False):
     """A body in two parts: the JSON that has to be searched, and the plain turns taken from it."""
 
     json: bytes
-    plain: bytes = b""
+    plain: Sequence[Raw] = ()
 
 
 class RequestBody:
@@ -63,7 +63,7 @@ class RequestBody:
         if not plain:
             return None
         json = b"%b[%b]%b" % (content[:start], b",".join(others), content[start + size :])
-        return Outline(json, b",".join(plain))
+        return Outline(json, plain)
 
 
 def sample_bytes(text: bytes | memoryview) -> bytes:

@@ -1,7 +1,8 @@
 """Checks token counts and splits them into billable items, for every format's usage reader."""
 
 from collections.abc import Mapping
-from typing import Annotated
+from contextlib import suppress
+from typing import Annotated, Any
 
 import msgspec
 
@@ -123,3 +124,13 @@ def _check_total(total: int, input_tokens: int | None, output_tokens: int | None
         raise InvalidCounts(f"the counts add up to {counted}, more than the stated total {total}")
     rest = total - counted
     return f"{rest} tokens of the stated total are unexplained" if rest else None
+
+
+def largest_count(*values: Any) -> int | None:
+    """Some providers accept a count as text or as a fraction, so those are read too."""
+    largest = 0
+    for value in values:
+        if value is not None:
+            with suppress(TypeError, ValueError, OverflowError):
+                largest = max(largest, int(float(value)))
+    return min(largest, MAX_COUNT) or None

@@ -110,6 +110,12 @@ class LazyObject:
         """Return whether the field is present, even if it is null."""
         return name in self.views
 
+    def only(self, names: frozenset[str]) -> bytes:
+        """Return the JSON of an object with just these of the fields."""
+        if names.isdisjoint(views := self.views):
+            return b"{}"
+        return msgspec.json.encode({name: views[name] for name in views if name in names})
+
     def raw(self, name: str) -> bytes:
         return bytes(self.views.get(name, ABSENT))
 

@@ -13,7 +13,7 @@ from tokenbook.wire.decoding import ABSENT, BAD_JSON
 _RAW_FIELDS = msgspec.json.Decoder(dict[str, msgspec.Raw])
 
 
-class OutputSettings(msgspec.Struct, frozen=True, kw_only=True):
+class OutputSettings(msgspec.Struct, frozen=True, kw_only=True, eq=False):
     """The request fields that decide the size of the output. A dot leads into an object."""
 
     # The most tokens in each answer. A request that has none is given the first, or the first

@@ -7,7 +7,7 @@ import string
 import msgspec
 
 from tokenbook.providers.images import ImageRule
-from tokenbook.wire.body import sample_bytes
+from tokenbook.wire.body import Outline, sample_bytes
 from tokenbook.wire.features import feature_of, find_feature
 from tokenbook.wire.media import Media, read_media
 from tokenbook.wire.token_count import sample_pieces
@@ -51,9 +51,10 @@ class PromptBound(msgspec.Struct, gc=False):
         return self.text_tokens + self.file_tokens
 
 
-def prompt_bound(body: bytes, images: ImageRule, plain: bytes = b"") -> PromptBound:
-    """`plain` is more of the prompt, which is known to be only text."""
-    bound = PromptBound(_text_tokens(plain) if plain else 0)
+def prompt_bound(whole: bytes, images: ImageRule, outline: Outline | None = None) -> PromptBound:
+    """With an outline of the body, only that is searched."""
+    bound, outline = PromptBound(), outline or Outline(whole)
+    body = outline.json
     features, texts, text_from = bound.features, [], 0
     match = find_feature(body)
     while match:
@@ -70,7 +71,8 @@ def prompt_bound(body: bytes, images: ImageRule, plain: bytes = b"") -> PromptBo
             following = _NEXT_STRING.match(body, end) if is_list else None
             is_file, at = bool(following), following.end() if following else at
         match = find_feature(body, at)
-    bound.text_tokens += _text_tokens(b"".join((*texts, body[text_from:])) if texts else body)
+    text = b"".join((*texts, body[text_from:], *outline.plain)) if texts else whole
+    bound.text_tokens = _text_tokens(text)
     return bound
 
 

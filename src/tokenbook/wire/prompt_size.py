@@ -10,7 +10,7 @@ from tokenbook.model.estimate import MAX_SIZE, EstimateBasis
 from tokenbook.providers.images import image_rule
 from tokenbook.providers.model_habits import habits_of
 from tokenbook.providers.registry import bare_model_name
-from tokenbook.wire.bounds import largest_count
+from tokenbook.wire.counts import largest_count
 from tokenbook.wire.decoding import dig
 from tokenbook.wire.media import read_media
 from tokenbook.wire.output_cap import OutputSettings
@@ -140,15 +140,20 @@ class _Prompt:
 
     def _open(self, part: dict[str, Any]) -> list[Any]:
         """Count what an object adds by itself, and return the values that remain to be counted."""
-        self.other_tokens += _MESSAGE_TOKENS * ("role" in part)
-        self.has_answers |= part.get("role") in ("assistant", "model")
-        # An earlier search's results are sent back encrypted.
-        self.file_tokens += _SEARCH_RESULT_TOKENS * (part.get("type") == "web_search_result")
-        if part.get("type") == "item_reference":
+        if "role" in part:
+            self.other_tokens += _MESSAGE_TOKENS
+            self.has_answers |= part["role"] in ("assistant", "model")
+        if (part_type := part.get("type")) == "web_search_result":  # It is sent back encrypted.
+            self.file_tokens += _SEARCH_RESULT_TOKENS
+        elif part_type == "item_reference":
             self.references.append(part.get("id"))
         rest = []
         for key, value in part.items():
             kind = _kind_of(key[:40])
+            if type(value) is str and kind in ("text", "unseen"):  # As nearly all are.
+                if kind == "text":
+                    rest.append(value)
+                continue
             is_file = kind == "file" and isinstance(value, str)
             if is_file and (tokens := _file_tokens(self.model, value, part)) is not None:
                 self.file_tokens += tokens

@@ -149,8 +149,7 @@ class PromptLayout(msgspec.Struct, frozen=True, kw_only=True):
     stored_ids: tuple[str, ...] = ()
 
     def read_request(self, body: RequestBody) -> RequestFields:
-        sent = {name: view for name, view in body.fields.views.items() if name in _IS_SENT}
-        fields = read_request(msgspec.json.encode(sent))
+        fields = read_request(body.fields.only(_IS_SENT))
         return RequestWithPrompt(*astuple(fields), layout=self, body=body)
 
 
@@ -167,17 +166,17 @@ class RequestWithPrompt(RequestFields, frozen=True, gc=False, kw_only=True):
     def _may_have_field(self, name: str, body: bytes) -> bool:
         return self.body.fields.lists(name)
 
-    def whole_prompt(self) -> bytes:
+    def prompt_parts(self) -> list[msgspec.Raw]:
         """Return the prompt in the order it is cached, or nothing if the provider holds a part."""
         layout, fields = self.layout, self.body.fields
         if any(map(fields.value, layout.stored)):
-            return b""
+            return []
         names = (*layout.tools, *layout.system, *layout.messages)
         parts = [fields.views.get(name, ABSENT) for name in names]
         if layout.tools_inside:
             with suppress(*BAD_JSON):
                 parts.insert(0, fields.inner(layout.tools_inside).views.get(names[0], ABSENT))
-        return b"".join([part for part in parts if len(part) > _EMPTY_JSON_BYTES])
+        return [part for part in parts if len(part) > _EMPTY_JSON_BYTES]
 
 
 def read_request(body: bytes) -> RequestFields:

@@ -7,12 +7,12 @@ import msgspec
 from msgspec.structs import replace
 
 from tokenbook.model.prefixes import MIN_PROMPT_BYTES
-from tokenbook.model.usage import RequestBounds, UsageBound
+from tokenbook.model.usage import STORED, RequestBounds, UsageBound
 from tokenbook.providers.profile import Grant
 from tokenbook.providers.registry import DEFAULT_PROVIDER
 from tokenbook.wire.body import RequestBody
 from tokenbook.wire.bounds import UnsentRequest, token_bounds
-from tokenbook.wire.decoding import LazyObject, dig, short_name
+from tokenbook.wire.decoding import LazyObject, dig
 from tokenbook.wire.output_cap import COMMON_OUTPUT, OutputSettings
 from tokenbook.wire.request import PromptLayout, RequestFields, read_form_or_json, read_request
 from tokenbook.wire.sockets import SocketProtocol
@@ -221,12 +221,15 @@ class ApiSpec(msgspec.Struct, frozen=True, kw_only=True, eq=False):
 
     def request_bounds(self, request: UnsentRequest) -> RequestBounds:
         """Return the most that a request can use."""
-        tier, region = self.tier or request.fields.tier, short_name(request.field("inference_geo"))
-        bounds = self.bounds(request)
-        fallbacks = self._fallback_bounds(request, bounds) if request.output else {}
-        has_stored = any(bound.is_stored and not bound.model for bound in bounds)
-        stored = request.stored if has_stored else None
-        return RequestBounds(bounds, tier, region, request.output, fallbacks, stored)
+        fields, output, bounds = request.fields, request.output, self.bounds(request)
+        has_others = output and (fields.models or fields.fallbacks)
+        fallbacks = self._fallback_bounds(request, bounds) if has_others else {}
+        stored = None
+        for bound in bounds:
+            if STORED in bound.kinds and not bound.model:
+                stored = request.stored
+        tier = self.tier or fields.tier
+        return RequestBounds(bounds, tier, request.options.region, output, fallbacks, stored)
 
     def _fallback_bounds(
         self, request: UnsentRequest, first: list[UsageBound]

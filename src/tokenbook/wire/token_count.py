@@ -28,7 +28,9 @@ def _classes() -> bytes:
     return bytes(table)
 
 
-_CLASSES = _classes()
+# Each class has a number, of four bits. 0 stands for what comes before the text.
+_NUMBERS = bytes.maketrans(b"aA0 nc234.", bytes(range(1, 11)))
+_CLASSES = _classes().translate(_NUMBERS)
 # A long text is judged by this many pieces of it.
 _SAMPLES, _SAMPLE_BYTES = 64, 256
 # The hundredths of a token that each sequence of classes adds.
@@ -39,6 +41,13 @@ _WEIGHTS = (
     (b" .", 100), (b"n.", 100), (b"a.", 60), (b"A.", 90), (b"0.", 100), (b"c.", 100), (b"...", 70),
     (b"an", 100), (b"0n", 100), (b"n ", 100), (b"2", 35), (b"3", 75), (b"4", 150),
 )  # fmt: skip
+_BY_NUMBERS = {classes.translate(_NUMBERS): weight for classes, weight in _WEIGHTS}
+_RUN_WEIGHTS = [(run, weight) for run, weight in _BY_NUMBERS.items() if len(run) > 2]
+_PAIR_WEIGHTS = bytes(
+    _BY_NUMBERS.get(pair, 0) + _BY_NUMBERS.get(pair[1:], 0)
+    for pair in (bytes(divmod(both, 16)) for both in range(256))
+)
+_WEIGHTLESS_PAIRS = bytes(both for both in range(256) if not _PAIR_WEIGHTS[both])
 
 
 def sample_pieces(text: bytes) -> bytes:
@@ -57,8 +66,14 @@ def estimate_tokens(text: bytes) -> int:
 
 def token_hundredths(text: bytes) -> int:
     """Like `estimate_tokens`, in hundredths. The first byte is only context for the second."""
-    count = text.translate(_CLASSES).count
-    return sum([weight * count(classes) for classes, weight in _WEIGHTS])
+    classes = text.translate(_CLASSES)
+    # Put each byte's class beside the one before it, so that one pass weighs every pair.
+    number = int.from_bytes(classes)
+    pairs = (number | number >> 4).to_bytes(len(text))
+    hundredths = sum(pairs.translate(_PAIR_WEIGHTS, _WEIGHTLESS_PAIRS))
+    for run, weight in _RUN_WEIGHTS:
+        hundredths += weight * classes.count(run)
+    return hundredths
 
 
 def unescaped(text: bytes) -> bytes:

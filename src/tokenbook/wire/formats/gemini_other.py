@@ -9,8 +9,8 @@ from msgspec.structs import replace
 from tokenbook.model.periods import now_ms, parse_call_time_ms
 from tokenbook.model.usage import Usage, UsageBound, UsageItem
 from tokenbook.wire import spec
-from tokenbook.wire.bounds import UnsentRequest, largest_count, token_bounds
-from tokenbook.wire.counts import Count, NoCounts
+from tokenbook.wire.bounds import UnsentRequest, token_bounds
+from tokenbook.wire.counts import Count, NoCounts, largest_count
 from tokenbook.wire.decoding import ABSENT, LazyObject, decode, dig, raw_or_none
 from tokenbook.wire.formats import gemini_generate
 from tokenbook.wire.formats.gemini_generate import GeminiTokenCounts, ModalityCount, gemini_usage

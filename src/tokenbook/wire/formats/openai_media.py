@@ -8,7 +8,7 @@ import msgspec
 from msgspec.structs import replace
 
 from tokenbook.model.usage import VIDEO_SIZE_KINDS, Usage, UsageBound, UsageItem, whole_seconds
-from tokenbook.wire.bounds import AUDIO_SECONDS, UnsentRequest, largest_count
+from tokenbook.wire.bounds import AUDIO_SECONDS, UnsentRequest
 from tokenbook.wire.counts import (
     MAX_COUNT,
     Count,
@@ -16,6 +16,7 @@ from tokenbook.wire.counts import (
     NoCounts,
     Seconds,
     combine,
+    largest_count,
     token_usage,
 )
 from tokenbook.wire.decoding import ABSENT, LazyObject, decode, raw_or_none
