@@ -81,6 +81,21 @@ def test_rows_are_the_merge_of_all_records_in_any_order(tmp_path, new_store_url,
         assert stored(tmp_path / str(attempt), url) == merged(records)
 
 
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_logged_call_finds_its_original_at_any_minute(tmp_path, new_store_url, order):
+    """A log is written up to 15 minutes after a call begins, and its clock may be behind."""
+    originals, copies = [], []
+    for number, later_ms in enumerate([14 * 60_000, 5 * 60_000, -50_000] * 16):
+        time_ms, latency_ms = NOON + number * 61 * 60_000, max(later_ms, 0)
+        originals.append(finished(f"p{number}", None, time_ms=time_ms, latency_ms=latency_ms))
+        copies.append(finished(f"l{number}", None, time_ms=time_ms + later_ms, **WITNESSES["log"]))
+    with ledger_at(tmp_path, url := new_store_url()) as store:
+        for records in [originals, copies][::order]:
+            with store.writing():
+                store.add(records)
+    assert stored(tmp_path, url).keys() == {each.id for each in originals}
+
+
 @pytest.mark.parametrize("response_id", [None, "constant", RANDOM_LOOKING])
 def test_each_real_call_is_one_row(response_id):
     for calls in (40, CROWDED_ABOVE + 40):

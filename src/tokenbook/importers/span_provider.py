@@ -3,8 +3,6 @@
 import re
 from typing import NamedTuple
 
-from yarl import URL
-
 from tokenbook.config.settings import Settings
 from tokenbook.importers import span_attributes as named
 from tokenbook.importers.span_attributes import number, text
@@ -50,6 +48,8 @@ class ProviderFinder:
         self._by_address: dict[tuple[str | None, int | None], set[Provider]] = {}
         for account in accounts:
             if account.settings.base_url:
+                from yarl import URL  # Most imports would only wait for it to load.
+
                 url = URL(account.settings.base_url)
                 self._by_address.setdefault((url.host, url.port), set()).add(account.provider)
 

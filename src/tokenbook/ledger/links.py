@@ -7,13 +7,14 @@ Records are found by keys. A record *seeks* the keys of the records that it may 
 | Key         | Is sought by                  | Is offered by                          |
 | ----------- | ----------------------------- | -------------------------------------- |
 | `call`      | A call to a tokenbook proxy   | That proxy's record                    |
-| `evidence`  | A copy, for each minute       | A more direct record of that size      |
+| `evidence`  | A copy, for each step of time | A more direct record of that size      |
 | `span`      | A span, for its parent        | The parent                             |
 | `counts`    | A span with no response id    | A span of that minute with its counts  |
 | `same`      | Records that are to be merged | The same records                       |
 
 An ordinary call stores no link. What it offers is found from its row, and a batch of such calls
-costs one lookup, for `minute` links, which say what is being sought in each minute.
+costs one lookup, for `minute` links, which say what is being sought in each step. A step is a
+minute, except for an agent's log, whose original may be a quarter hour older.
 """
 
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -48,9 +49,18 @@ _WITNESS = f"""CASE
     ELSE 0 END"""
 _SIZE = "coalesce(nullif(output_tokens, 0), input_tokens, 0)"
 _RANGES_AT_ONCE = 50
+_LOG, _LOG_STEP_MINUTES = int(Witness.LOG), 16
 
 ReadLinks = Callable[[Collection[str]], Iterable[Link]]
 Fetch = Callable[[str, SqlBuilder], Iterable[tuple[Any, ...]]]
+
+
+def _step_minutes(witness: int) -> int:
+    return _LOG_STEP_MINUTES if witness == _LOG else 1
+
+
+def _step_start(minute: int, witness: int) -> int:
+    return minute - minute % _step_minutes(witness)
 
 
 def _same_keys(record: Call, crowded: Collection[str]) -> list[str]:
@@ -79,7 +89,7 @@ def links_of(record: Call, crowded: Collection[str]) -> Iterator[Link]:
     if evidence.may_be_copy(record, crowded):
         earliest, latest = map(minute_of, evidence.bounded_start_times(record))
         witness, size = int(evidence.witness_of(record)), evidence.size_sought(record)
-        for minute in range(earliest, latest + 1):
+        for minute in range(_step_start(earliest, witness), latest + 1, _step_minutes(witness)):
             yield f"{SEEKS}evidence {minute} {witness} {size}", record.id
             yield f"{MINUTE}{minute}", str(witness)
 
@@ -144,6 +154,7 @@ class LinkSearch:
         rounded = (record for record in records if not record.time_ms % MINUTE_MS)
         placed = [(minute_of(evidence.last_start_ms(record)), record) for record in rounded]
         minutes = {*map(minute_of, {record.time_ms for record in records}), *dict(placed)}
+        minutes |= {_step_start(minute, _LOG) for minute in minutes}
         if new := minutes - self._sought_in.keys():
             self._sought_in |= {minute: [] for minute in new}
             for key, sought in self._read([f"{MINUTE}{minute}" for minute in new]):
@@ -151,13 +162,15 @@ class LinkSearch:
         if any(map(self._sought_in.get, minutes)):
             placed += [(minute_of(record.time_ms), record) for record in records]
         for minute, record in placed:
-            for sought in self._sought_in[minute]:
+            by_logs = {str(_LOG)}.intersection(self._sought_in[_step_start(minute, _LOG)])
+            for sought in by_logs.union(self._sought_in[minute]):
                 if sought == _CALL:
                     if record.source == "proxy":
                         yield f"{OFFERS}{_CALL} {record.id}", record.id
                 elif evidence.witness_of(record) < int(sought) and evidence.has_evidence(record):
+                    step = _step_start(minute, int(sought))
                     for size in (evidence.size_of(record), ANY_SIZE):
-                        yield f"{OFFERS}evidence {minute} {sought} {size}", record.id
+                        yield f"{OFFERS}evidence {step} {sought} {size}", record.id
 
     def _offered_by_rows(self, keys: list[str]) -> Iterator[Link]:
         """Find the records that offer these keys without storing them."""
@@ -169,12 +182,15 @@ class LinkSearch:
             elif kind == "evidence":
                 minute, witness, size = map(int, value.split())
                 wanted.setdefault(witness, {}).setdefault(minute, set()).add(size)
-        for witness, sizes in wanted.items():
+        for witness, by_step in wanted.items():
+            within = range(_step_minutes(witness))
+            sizes = {step + more: own for step, own in by_step.items() for more in within}
             for record_id, time_ms, size, own in self._rows_before(witness, sizes):
                 last_ms = time_ms + evidence.dropped_ms(time_ms, own)
                 for minute in range(minute_of(time_ms), minute_of(last_ms) + 1):
                     for each in sizes.get(minute, set()) & {size, ANY_SIZE}:
-                        yield f"{OFFERS}evidence {minute} {witness} {each}", record_id
+                        step = _step_start(minute, witness)
+                        yield f"{OFFERS}evidence {step} {witness} {each}", record_id
 
     def _rows_before(self, witness: int, sizes: dict[int, set[int]]) -> Iterator[tuple[Any, ...]]:
         """Yield the rows of more direct witnesses that have one of the sizes for their minute."""
