@@ -8,10 +8,12 @@ import pytest
 from tests.support.planted import MINUTE, amounts, call, combined, let_wait, mark, plant, savings_of
 from tests.support.records import NOON
 from tokenbook.ledger.reader import CallReader
+from tokenbook.ledger.sqlite import reader
 from tokenbook.model.errors import InputError
 from tokenbook.model.money import to_nanos
 from tokenbook.model.prefixes import PREFIX_LENGTHS
 from tokenbook.reports.queries import parse_query
+from tokenbook.reports.savings import cache
 from tokenbook.services.context import open_context
 
 DAY = 24 * 60
@@ -130,6 +132,26 @@ def test_cached_days_give_the_same_result_as_one_pass(home):
         kept = savings_of(home, *random_calls(dice, 20, (start, start + 30)), **now)
     shutil.rmtree(home / "kept")
     assert kept.findings == savings_of(home, **now).findings != ()
+
+
+@pytest.mark.parametrize("few_calls", [-1, 10**6], ids=["by-columns", "by-scan"])
+def test_a_new_filter_is_summed_from_each_calls_kept_savings(home, monkeypatch, few_calls):
+    monkeypatch.setattr(reader, "FEW_CALLS", few_calls)
+    dice = random.Random(3)
+    calls = [*random_calls(dice, 300, (600, 840)), *random_calls(dice, 30, (700, 700))]
+    filters = ["user=user-3"], ["session=s", "user!=user-4"], ["finish_reason=max_tokens"]
+    for planted in calls, [call(701, user="user-3", output=3000)]:
+        plant(home, *planted)
+        analysed = [savings_of(home, where=each, until="2026-12-21") for each in filters]
+        assert all(each.findings for each in analysed)
+        for file in (home / "kept").glob("*.json"):
+            file.unlink()
+        savings_of(home, until="2026-12-21")
+        with monkeypatch.context() as patch:
+            patch.setattr(cache, "read_calls", None)
+            assert [
+                savings_of(home, where=each, until="2026-12-21") for each in filters
+            ] == analysed
 
 
 def test_the_top_models_and_the_first_thing_to_try(home):

@@ -4,10 +4,11 @@ Each rule is priced alone. Where several apply to a call, their overlap is summe
 total for all of them together counts nothing twice.
 """
 
+from array import array
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import product
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -78,24 +79,36 @@ def annotate_calls(
         caching_rules.PrefixDetector().observe,
         history_rule.HistoryDetector().observe,
     )
-    waiting: deque[AnalyzedCall] = deque()
+    # The other calls wait too, so that a filter does not change which must leave early.
+    waiting: deque[tuple[AnalyzedCall, bool]] = deque()
 
-    def release_oldest(seen_until_ms: int) -> AnalyzedCall:
-        call = waiting.popleft()
+    def ended(call: AnalyzedCall, seen_until_ms: int) -> AnalyzedCall:
         if call.unread_at_ms and call.unread_at_ms > min(seen_until_ms, call.time_ms + WINDOW_MS):
             call.unread_at_ms = None  # It may yet be read.
         return call
 
-    for call, matches in calls:
+    for latest in calls:
+        call = latest[0]
         time_ms = call.time_ms
-        while waiting and (waiting[0].time_ms + WINDOW_MS < time_ms or len(waiting) > _MAX_WAITING):
-            yield release_oldest(min(time_ms, now_ms))
+        while waiting and (
+            waiting[0][0].time_ms + WINDOW_MS < time_ms or len(waiting) > _MAX_WAITING
+        ):
+            oldest, matches = waiting.popleft()
+            if matches:
+                yield ended(oldest, min(time_ms, now_ms))
         for observe in detectors:
             observe(call)
-        if matches and call.cost_nanos and start_ms <= time_ms < end_ms:
-            waiting.append(call)
-    while waiting:
-        yield release_oldest(now_ms)
+        if call.cost_nanos and start_ms <= time_ms < end_ms:
+            waiting.append(latest)
+    yield from (ended(call, now_ms) for call, matches in waiting if matches)
+
+
+class CallParts(NamedTuple):
+    """Everything that was added to some sums: for which call, to which sum, and how much."""
+
+    places: "array[int]"
+    indexes: "array[int]"
+    nanos: "array[int]"
 
 
 class SavingTotals:
@@ -103,11 +116,12 @@ class SavingTotals:
 
     def __init__(self, lookup: RateLookup) -> None:
         self._lookup = lookup
-        # The calls and nanos of each sum, by the other fields of SavingSum.
+        self.parts = CallParts(array("I"), array("I"), array("q"))
+        # The calls, nanos and index of each sum, by the other fields of SavingSum.
         self._sums: dict[tuple[Any, ...], list[int]] = {}
 
     def sums(self) -> list[SavingSum]:
-        return [SavingSum(*key, *amounts) for key, amounts in self._sums.items()]
+        return [SavingSum(*key, *amounts[:2]) for key, amounts in self._sums.items()]
 
     def add_savings(self, call: AnalyzedCall) -> None:
         cost = call.cost_nanos or 0
@@ -162,9 +176,13 @@ class SavingTotals:
         self, call: AnalyzedCall, rule: str, detail: str | None, nanos: int, case: Case = ()
     ) -> None:
         key = call.provider, call.model, call.feature, call.api, rule, detail, case
-        sums = self._sums.get(key) or self._sums.setdefault(key, [0, 0])
+        sums = self._sums.get(key) or self._sums.setdefault(key, [0, 0, len(self._sums)])
         sums[0] += 1
         sums[1] += nanos
+        places, indexes, amounts = self.parts
+        places.append(call.place)
+        indexes.append(sums[2])
+        amounts.append(nanos)
 
 
 def _is_taken(rule: ChangeRule, new: Scenario, cost: int) -> bool:

@@ -19,7 +19,8 @@ from tokenbook.reports.incidents import ListedIncident
 from tokenbook.reports.report import ReportFigures, build_report
 from tokenbook.reports.savings import analysis, result
 from tokenbook.reports.savings.analysis import CACHE_FEES, SUM_FIELDS, SavingSum
-from tokenbook.reports.savings.cache import SpanSums, sums_for_days
+from tokenbook.reports.savings.cache import sums_for_days
+from tokenbook.reports.savings.call_savings import SpanSums
 from tokenbook.reports.savings.findings import Advice, monthly_usd
 from tokenbook.reports.savings.result import MONTH_DAYS, ModelFigures, Savings
 from tokenbook.reports.savings.schedules import unattended_features

@@ -1,12 +1,11 @@
 """Runs the analysis day by day, and keeps each day's sums until its calls or the prices change."""
 
 import hashlib
-import os
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from datetime import date, timedelta, tzinfo
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from itertools import groupby, pairwise
 from pathlib import Path
 
@@ -19,14 +18,27 @@ from tokenbook.ledger.reader import CallReader
 from tokenbook.model.periods import HOUR_MS, day_start_ms
 from tokenbook.pricing.book import PriceBook
 from tokenbook.providers.registry import provider_named
-from tokenbook.reports.savings.analysis import SavingSum, SavingTotals, annotate_calls
-from tokenbook.reports.savings.calls import MINUTE_MS, WINDOW_MS, AnalyzedCall, read_calls
+from tokenbook.reports.savings.analysis import SavingTotals, annotate_calls
+from tokenbook.reports.savings.call_savings import CallSavings, Span, SpanSums, delete_oldest
+from tokenbook.reports.savings.calls import (
+    MINUTE_MS,
+    WINDOW_MS,
+    AnalyzedCall,
+    find_matches,
+    read_calls,
+)
 from tokenbook.reports.savings.scenarios import RateLookup
-from tokenbook.reports.savings.schedules import CallRun, RunRecorder
+from tokenbook.reports.savings.schedules import RunRecorder
 
 _MAX_FILES = 16
-# A start and an end, which is excluded.
-Span = tuple[int, int]
+# A span with fewer calls is analysed again faster than its calls' savings are read.
+MIN_CALLS = 100
+
+
+class _SpanAnalysis(msgspec.Struct):
+    totals: SavingTotals
+    runs: RunRecorder
+    calls: int = 0
 
 
 class _CachedSpan(msgspec.Struct, array_like=True):
@@ -35,13 +47,6 @@ class _CachedSpan(msgspec.Struct, array_like=True):
     fingerprint: str
     # Left encoded, so that only the days asked for are decoded.
     sums: msgspec.Raw
-
-
-class SpanSums(msgspec.Struct, array_like=True):
-    """What the rules save on the matching calls of a span, and the runs of all its calls."""
-
-    savings: list[SavingSum]
-    runs: list[CallRun]
 
 
 _CACHE_FILE = msgspec.json.Decoder(list[_CachedSpan])
@@ -66,11 +71,18 @@ def sums_for_days(
     current = _fingerprints(store, rules, spans, left_out, now_ms)
     stale = current.keys() - {s for s, e in cached.items() if e.fingerprint == current.get(s)}
     lookup = _rate_lookup(prices, rules)
-    for is_stale, neighbours in groupby(current, key=stale.__contains__):
-        if is_stale:
-            for span, sums in _analyze(store, lookup, query, list(neighbours), left_out, now_ms):
-                encoded = msgspec.Raw(msgspec.json.encode(sums))
-                cached[span] = _CachedSpan(span, current[span], encoded)
+    by_call, found = CallSavings(folder, _digest(store.scope)), dict[Span, SpanSums]()
+    for span in stale if query.where else ():
+        if sums := by_call.sums(span, current[span], partial(find_matches, store, query, *span)):
+            found[span] = sums
+    for needs_analysis, neighbours in groupby(current, key=(stale - found.keys()).__contains__):
+        if needs_analysis:
+            for span, done in _analyze(store, lookup, query, list(neighbours), left_out, now_ms):
+                found[span] = sums = SpanSums(done.totals.sums(), done.runs.runs)
+                if not query.where and done.calls >= MIN_CALLS and span[1] + WINDOW_MS <= now_ms:
+                    by_call.save(span, current[span], sums, done.calls, done.totals.parts)
+    for span, sums in found.items():
+        cached[span] = _CachedSpan(span, current[span], msgspec.Raw(msgspec.json.encode(sums)))
     if stale:
         start_ms, end_ms = spans[0][0], spans[-1][1]
         _save(path, [e for s, e in cached.items() if s in current or not start_ms <= s[0] < end_ms])
@@ -130,27 +142,32 @@ def _analyze(
     spans: list[Span],
     left_out: Sequence[Incident],
     now_ms: int,
-) -> Iterator[tuple[Span, SpanSums]]:
+) -> Iterator[tuple[Span, _SpanAnalysis]]:
+    """Yield each span as soon as it is done, so that memory holds only a few."""
     start_ms, end_ms = spans[0][0], spans[-1][1]
     starts = [start for start, _ in spans]
-    totals, runs = [SavingTotals(lookup) for _ in spans], [RunRecorder() for _ in spans]
+    analyses = {n: _SpanAnalysis(SavingTotals(lookup), RunRecorder()) for n in range(len(spans))}
     incidents = [[each for each in left_out if each.overlaps(*span)] for span in spans]
 
     def sift(calls: Iterable[tuple[AnalyzedCall, bool]]) -> Iterator[tuple[AnalyzedCall, bool]]:
         for call, matches in calls:
             if start_ms <= call.time_ms < end_ms:
-                place = bisect_right(starts, call.time_ms) - 1
-                if incidents[place] and any(each.covers(call) for each in incidents[place]):
+                own = analyses[number := bisect_right(starts, call.time_ms) - 1]
+                call.place, own.calls = own.calls, own.calls + 1
+                if incidents[number] and any(each.covers(call) for each in incidents[number]):
                     yield call, False
                     continue
-                runs[place].observe(call)
+                own.runs.observe(call)
             yield call, matches
 
     calls = sift(read_calls(store, query, start_ms - WINDOW_MS, end_ms + WINDOW_MS))
+    done = 0
     for call in annotate_calls(calls, start_ms, end_ms, now_ms):
-        totals[bisect_right(starts, call.time_ms) - 1].add_savings(call)
-    for span, total, recorder in zip(spans, totals, runs, strict=True):
-        yield span, SpanSums(total.sums(), recorder.runs)
+        while done + 1 < len(spans) and starts[done + 1] <= call.time_ms:
+            yield spans[done], analyses.pop(done)
+            done += 1
+        analyses[done].totals.add_savings(call)
+    yield from zip(spans[done:], analyses.values(), strict=True)
 
 
 def _prices_fingerprint(store: CallReader, prices: PriceBook) -> str:
@@ -191,5 +208,4 @@ def _save(path: Path, entries: list[_CachedSpan]) -> None:
     with suppress(OSError):
         make_private_folder(path.parent)
         write_private_file(path, msgspec.json.encode(entries))
-        for old in sorted(path.parent.iterdir(), key=os.path.getmtime)[:-_MAX_FILES]:
-            old.unlink()
+        delete_oldest(path.parent, "*.json", _MAX_FILES)

@@ -91,6 +91,8 @@ class AnalyzedCall(msgspec.Struct, gc=False):
     charges: str
     prefixes: bytes | None
 
+    # How many of its span's calls came before it.
+    place: int = 0
     # An earlier attempt at the same request was answered and billed.
     is_paid_twice: bool = False
     # When its cache write expires. None once some call is known to have read it.
@@ -113,6 +115,12 @@ class AnalyzedCall(msgspec.Struct, gc=False):
 
 _STORED = AnalyzedCall.__struct_fields__[: -len(AnalyzedCall.__struct_defaults__)]
 _BILLED = BILLED_ONLY, NOT_SUMMARIES
+
+
+def find_matches(store: CallReader, query: Query, start_ms: int, end_ms: int) -> bytes:
+    """Return, for each call that `read_calls` would yield, whether it matches."""
+    calls = Query(where=_BILLED, zone=query.zone, start_ms=start_ms, end_ms=end_ms)
+    return store.matches(calls, query.where)
 
 
 def read_calls(
