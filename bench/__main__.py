@@ -43,7 +43,7 @@ PARTS = {
     "translation": lambda folder: translation.run(folder, options.rounds, options.seconds),
     "tracking": tracking.run,
     "tags": automatic_tags.run,
-    "pages": pages.run,
+    "pages": lambda folder: pages.run(servers.PEER_ENVIRONMENTS / "ledgers", folder),
     "imports": imports.exchanges,
     "agents": imports.agents,
     "history": history.run,

@@ -111,6 +111,13 @@ class CallReader(ABC):
         `with_prices` stands for `charge_sums` by price.
         """
 
+    def prepare_reads(self, end_ms: int) -> int | None:
+        """Fill the store's caches for some of the calls before this time, from the latest.
+
+        Return the time to go on from, or None if nothing is left.
+        """
+        return None
+
     def _scan_sums(self, query: Query, measures: Sequence[str], skip: Collection[str] = ()) -> Sums:
         builder = self.sql_builder(query.zone)
         sql = builder.sums(query, measures, f"id NOT {builder.among(skip)}" if skip else "1")

@@ -81,7 +81,7 @@ def create_app(
         responses={"default": {"description": "An error", **api.json_content(ApiError)}},
     )
     app.state.settings_cache, app.state.proxy_url = SettingsCache(home), proxy_url
-    app.state.anonymous = anonymous
+    app.state.anonymous, app.state.on_page = anonymous, lambda: None
     for error_type in (TokenbookError, RequestValidationError, HTTPException):
         app.add_exception_handler(error_type, _error_response)
     app.include_router(api.router)

@@ -85,6 +85,7 @@ def base_values(request: Request) -> dict[str, Any]:
 
 def render(request: Request, name: str, result: object, **extra: Any) -> Response:
     """Render a page's template with its use case's result."""
+    request.app.state.on_page()
     values = base_values(request) | extra
     url, currencies = values["url"], values["currencies"]
     if (code := url.get("currency")) and code not in currencies:

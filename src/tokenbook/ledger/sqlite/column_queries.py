@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from tokenbook.ledger.orders import ORDER_FIELDS, CallSort, SessionOrder
 from tokenbook.ledger.query import TOTALS, Filter, Group, Query, Timings, Totals
 from tokenbook.ledger.reader import ChargeSum, Sums
+from tokenbook.ledger.sql import TAG_NAMES
 from tokenbook.ledger.sqlite import column_timings
 from tokenbook.ledger.sqlite.column_cache import ColumnCache, Table
 from tokenbook.ledger.sqlite.column_groups import (
@@ -32,12 +33,14 @@ from tokenbook.ledger.sqlite.column_reading import (
     LINE_NAME,
     LINE_NUMBERS,
     LINE_PRICE,
+    TIME,
     Numbers,
 )
 from tokenbook.ledger.sqlite.column_selection import CallSelection, select, stored_columns
 from tokenbook.ledger.sqlite.column_summaries import Summarizer, Summary
 from tokenbook.ledger.sqlite.hourly_rollups import TimeBlock
 from tokenbook.ledger.sqlite.sql import snapshot
+from tokenbook.model.call import TAG_PREFIX
 from tokenbook.model.money import EXACT_JSON
 from tokenbook.model.usage import STANDARD_TIER
 
@@ -45,6 +48,12 @@ T = TypeVar("T")
 P = ParamSpec("P")
 _Method = Callable[Concatenate["ColumnQueries", P], T]
 _BAND, _OWNER = "line.band", "line.owner"
+_USUAL_COLUMNS = (
+    TIME, ID_ORDER, *TOTALS, LINE_NAME, LINE_PRICE, *LINE_NUMBERS, TAG_NAMES, "provider", "account",
+    "api", "model", "feature", "user", "session", "key", "tier", "billing", "error", "usage_status",
+    "cost_status", "summarizes",
+)  # fmt: skip
+_STEP_CALLS, _MAX_TAGS = 100_000, 30
 _LINE_SUMS = ("lines", "line.quantity", "line.cost")
 
 
@@ -125,6 +134,22 @@ class ColumnQueries:
         for frame in self._summarizer.frames(query):
             if frame.missing(names):
                 select(frame, query, names)
+
+    @_consistent
+    def prepare(self, end_ms: int) -> int | None:
+        """Build the columns that pages and statements use, for the latest blocks that lack any."""
+        blocks = [block for block in self._blocks_of(Query()) if block.end_ms <= end_ms]
+        missing, step = self.cache.missing(blocks, _USUAL_COLUMNS), list[TimeBlock]()
+        for block in sorted(missing, reverse=True):
+            if sum(each.calls for each in step) < _STEP_CALLS:
+                step.insert(0, block)
+                self.cache.build({block: missing[block]})
+        if not step:
+            return None
+        lists = self.cache.words(TAG_NAMES, np.unique(self.cache.column(TAG_NAMES, step)[0]))
+        tags = sorted({TAG_PREFIX + name for text in lists for name in EXACT_JSON.decode(text)})
+        self.cache.build(self.cache.missing(step, tags[:_MAX_TAGS]))
+        return step[0].start_ms
 
     @_consistent
     def sums(self, query: Query, measures: Sequence[str]) -> Sums:

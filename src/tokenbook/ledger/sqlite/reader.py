@@ -175,6 +175,9 @@ class SqliteReader(CallReader, LocalDatabase):
         if self._prefers_columns(query, measures, None):
             self._columns.will_read(query, measures, with_prices)
 
+    def prepare_reads(self, end_ms: int) -> int | None:
+        return self._columns.prepare(end_ms)
+
     def _budget_sums(self, query: Query, measures: Sequence[str]) -> Sums:
         with snapshot(self.db):
             builder = budget_rollups.builder_for(self.db, query)

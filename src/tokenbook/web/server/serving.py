@@ -4,7 +4,8 @@ import asyncio
 import gc
 import logging
 import signal
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import uvicorn
@@ -16,6 +17,7 @@ from tokenbook.web.access import requires
 from tokenbook.web.app import create_app
 from tokenbook.web.server.guards import BrowserGuards
 from tokenbook.web.server.metrics import metrics
+from tokenbook.web.server.preparer import keep_prepared
 from tokenbook.web.server.sign_in import HEALTH, SignIn
 from tokenbook.web.server.site import Site
 
@@ -30,8 +32,9 @@ def _is_a_fault(record: logging.LogRecord) -> bool:
     return not (record.exc_info and isinstance(record.exc_info[1], asyncio.CancelledError))
 
 
-def guarded_app(site: Site) -> ASGIApp:
+def guarded_app(site: Site, on_page: Callable[[], None] = lambda: None) -> ASGIApp:
     app = create_app(site.home, site.proxy_url, None if site.needs_sign_in else _DEMO_VISITOR)
+    app.state.on_page = on_page
     app.add_route(HEALTH, lambda _: PlainTextResponse("ok\n"))
     app.get("/metrics", include_in_schema=False, openapi_extra=requires("read_calls"))(metrics)
     signed_in = SignIn(app, site, app.state.settings_cache) if site.needs_sign_in else app
@@ -42,8 +45,9 @@ class DashboardServer(uvicorn.Server):
     """A uvicorn server that checks its certificate at once, and handles signals only if asked."""
 
     def __init__(self, site: Site) -> None:
+        self._page_shown = threading.Event()
         config = uvicorn.Config(
-            guarded_app(site),
+            guarded_app(site, self._page_shown.set),
             ws="none",
             lifespan="off",
             # URLs are not logged, because a sign-in link has a secret in it.
@@ -72,4 +76,6 @@ class DashboardServer(uvicorn.Server):
     def run_until_stopped(self) -> None:
         gc.freeze()  # Otherwise every collection would also scan the libraries' objects.
         gc.set_threshold(_GC_THRESHOLD)
+        arguments = self._site.home, self._page_shown
+        threading.Thread(target=keep_prepared, args=arguments, daemon=True).start()
         self.run([self._site.listener])

@@ -2,20 +2,18 @@
 
 import logging
 import multiprocessing
-import os
 import signal
 import sys
 import threading
 import time
 from multiprocessing.process import BaseProcess
 
-from tokenbook.config.logs import log_to_stderr
 from tokenbook.model.errors import TokenbookError
+from tokenbook.web.server.children import become_background_child
 from tokenbook.web.server.site import Site
 
 NICENESS = 10
 FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 0.5, 30
-_BELOW_NORMAL_PRIORITY_CLASS = 0x4000
 
 log = logging.getLogger(__name__)
 
@@ -69,12 +67,7 @@ class DashboardProcess:
 
 
 def _serve(site: Site) -> None:
-    _lower_priority()
-    for name in ("SIGINT", "SIGBREAK"):
-        if hasattr(signal, name):
-            signal.signal(getattr(signal, name), signal.SIG_IGN)
-    threading.Thread(target=_end_with_parent, daemon=True).start()
-    log_to_stderr()
+    become_background_child(NICENESS)
     # Only this process needs the web stack.
     from tokenbook.web.server.serving import DashboardServer
 
@@ -82,19 +75,3 @@ def _serve(site: Site) -> None:
         DashboardServer(site).run_until_stopped()
     except TokenbookError as error:
         sys.exit(f"tokenbook: {error}")
-
-
-def _lower_priority() -> None:
-    if sys.platform == "win32":
-        import ctypes
-
-        this_process = ctypes.c_void_p(-1)
-        ctypes.windll.kernel32.SetPriorityClass(this_process, _BELOW_NORMAL_PRIORITY_CLASS)
-    else:
-        os.nice(NICENESS)
-
-
-def _end_with_parent() -> None:
-    if parent := multiprocessing.parent_process():
-        parent.join()
-        os._exit(0)
