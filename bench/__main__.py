@@ -19,6 +19,7 @@ from bench import (
     proxies,
     servers,
     status,
+    storing,
     tracking,
     translation,
     whatif,
@@ -53,7 +54,9 @@ PARTS = {
     "month": lambda _: month_end.run(servers.PEER_ENVIRONMENTS / "ledgers"),
     "whatif": lambda _: whatif.run(servers.PEER_ENVIRONMENTS / "ledgers"),
     # Its ledgers take 8 GB and long to build, so they are kept.
-    "large": lambda _: large.run(servers.PEER_ENVIRONMENTS / "ledgers"),
+    "large": lambda _: large.reports(servers.PEER_ENVIRONMENTS / "ledgers"),
+    "growth": lambda folder: large.growth(folder, servers.PEER_ENVIRONMENTS / "ledgers"),
+    "storing": lambda folder: storing.run(folder, servers.PEER_ENVIRONMENTS / "ledgers"),
 }
 parser.add_argument("--only", choices=PARTS)
 options = parser.parse_args()

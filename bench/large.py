@@ -1,7 +1,6 @@
 """Compares reports with DuckDB on large ledgers, and measures how the slow commands scale.
 
-`python -m bench.large FOLDER [reports|growth]` keeps its ledgers in FOLDER, and builds those that
-are not there.
+The ledgers are kept, and built if they are not there.
 """
 
 import compileall
@@ -144,35 +143,29 @@ def reports(folder, calls=LARGE):
     print()
 
 
-def growth(folder, calls=USUAL):
+def growth(folder, kept, calls=USUAL):
     homes = [folder / "usual", folder / "tenfold"]
     for home, size in zip(homes, (calls, 10 * calls), strict=True):
         shutil.rmtree(home, ignore_errors=True)
-        shutil.copytree(cached_ledger(folder, size), home)
+        shutil.copytree(cached_ledger(kept, size), home)
         with open_context(home) as context:
             ledgers.add_bills(context.store)
         with (home / "tokenbook.toml").open("a") as settings:
             settings.write(_NEW_PRICE)
-    print(f"| CPU and peak memory | {calls:,} calls | {10 * calls:,} calls | Times the CPU |")
+    print(
+        f"| Time (CPU), peak memory | {calls:,} calls | {10 * calls:,} calls | Times the CPU |"
+    )
     print("| --- | ---: | ---: | ---: |")
     for name in COMMANDS:
         figures = []
         for home in homes:
             with tempfile.TemporaryDirectory(dir=folder) as scratch:
                 target = [f"{scratch}/copy"] if name == "backup" else []
-                figures.append(command(home, *name.split(), *target)[1:])
-        cells = " | ".join(f"{cpu:.1f} s, {memory:.0f} MB" for cpu, memory in figures)
-        print(f"| `{name}` | {cells} | {figures[1][0] / figures[0][0]:.1f} |", flush=True)
+                figures.append(command(home, *name.split(), *target))
+        cells = " | ".join(
+            f"{wall:.1f} s ({cpu:.1f} s), {peak:.0f} MB" for wall, cpu, peak in figures
+        )
+        print(f"| `{name}` | {cells} | {figures[1][1] / figures[0][1]:.1f} |", flush=True)
     print()
     for home in homes:
         shutil.rmtree(home)
-
-
-def run(folder):
-    reports(folder)
-    growth(folder)
-
-
-if __name__ == "__main__":
-    part = {"reports": reports, "growth": growth}[sys.argv[2]] if sys.argv[2:] else run
-    part(Path(sys.argv[1]), *map(int, sys.argv[3:]))

@@ -5,6 +5,7 @@ import sqlite3
 from contextlib import closing
 
 import pytest
+from msgspec.structs import replace
 
 from tests.support.product import CASES
 from tests.support.responses import CHAT_URL, RESPONSES_URL, chat, chat_usage, exchange, response
@@ -147,3 +148,19 @@ def test_doctor_finds_a_cost_that_its_charges_do_not_add_up_to(product):
     product.add(*EXCHANGES)
     sql(product.home, "UPDATE call_rows SET cost_nanos = 1 WHERE response_id = 'unchanged'")
     assert "not the sum" in product.run("doctor", "--repair", status=1).stdout
+
+
+def test_a_call_that_changes_while_reprice_reads_keeps_the_change(product, monkeypatch):
+    product.add(exchange(CHAT_URL, chat("r", "new")))
+    add_settings(product.home, PRICES)
+    would_change = prices.would_change
+
+    def tag_meanwhile(book, call):
+        with open_context(product.home) as other, other.store.writing():
+            other.store.add([replace(call, user="later", repriced=call.repriced + 1)])
+        return would_change(book, call)
+
+    monkeypatch.setattr(prices, "would_change", tag_meanwhile)
+    with open_context(product.home) as context:
+        prices.reprice(context, Query(), apply=True)
+    assert [(call["user"], call["cost_usd"]) for call in product.calls()] == [("later", "0.004")]

@@ -1,10 +1,12 @@
 import random
 from itertools import permutations
 
+import msgspec
 import pytest
 from msgspec.structs import replace
 
 from tests.support.records import NOON, finished, random_records, started, unchanged
+from tokenbook.model.call import Call
 from tokenbook.model.figures import build_row
 from tokenbook.model.matching import group_by_call
 from tokenbook.model.merge import latest_per_request, merge, without_ended_starts
@@ -226,3 +228,11 @@ def test_the_shortcuts_give_the_rows_of_the_full_matching(seed):
         expected = {row.call.id: row for row in (build_row(call, unchanged) for call in calls)}
         merged = merge(without_ended_starts(records), unchanged)
         assert {row.call.id: row for row in merged} == expected
+
+
+@pytest.mark.parametrize("field", ["api", "endpoint", "provider"])
+def test_a_record_without_a_required_field_is_rejected(field):
+    fields = msgspec.to_builtins(finished("a", endpoint=""))
+    del fields[field]
+    with pytest.raises(msgspec.ValidationError, match=f"missing required field `{field}`"):
+        msgspec.json.decode(msgspec.json.encode(fields), type=Call)

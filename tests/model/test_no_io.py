@@ -11,7 +11,7 @@ FILES = sorted(Path(model.__file__).parent.glob("*.py"))
 PURE_MODULES = {
     "bisect", "calendar", "collections", "contextlib", "datetime", "decimal", "difflib",
     "functools", "hashlib", "itertools", "math", "msgspec", "re", "time", "tokenbook", "typing",
-    "enum", "xxhash",
+    "enum", "operator", "xxhash",
 }  # fmt: skip
 
 

@@ -87,7 +87,7 @@ def test_what_is_written_during_an_export_is_not_in_it(home, context, monkeypatc
     with open_context(home) as other:
         later = finished("c8", tokens=999, revision=9, time_ms=NOON + 8)
         add(other.store, [later, finished("new", time_ms=NOON + 99)])
-    assert [line["input_tokens"] for line in lines] == [100] * 8
+    assert [line.input_tokens for line in lines] == [100] * 8
 
 
 def in_record(**fields):

@@ -9,12 +9,12 @@ import typer
 from tokenbook.cli.options import Since, TableOrJson, Until, Where, Zone
 from tokenbook.cli.output import costs_with_certainty, print_no_calls, print_notes, text_column
 from tokenbook.config.home import default_home
-from tokenbook.model.call import PUBLIC_FIELDS, SUBSCRIPTION, Call, Charge
+from tokenbook.model.call import JSON_FIELDS, PUBLIC_FIELDS, SUBSCRIPTION, Call, Charge
 from tokenbook.model.money import usd_text
 from tokenbook.model.transcript import Transcript
 from tokenbook.model.usage import unit_of
 from tokenbook.render.estimates import basis_text
-from tokenbook.render.machine import print_csv, print_json, print_json_lines
+from tokenbook.render.machine import print_csv_values, print_json, print_json_lines
 from tokenbook.render.tables import TextColumn, format_count, print_table, printable
 from tokenbook.services.calls import count_calls, get_call, list_calls
 from tokenbook.services.context import open_query
@@ -22,6 +22,7 @@ from tokenbook.services.context import open_query
 _TABLE_ROWS = 25
 _LIMIT_HELP = f"How many of the latest calls to list. [default: {_TABLE_ROWS} in a table, or all]"
 _ID_HELP = "A call's id, or the provider's response id or request id."
+_JsonCall = msgspec.defstruct("_JsonCall", JSON_FIELDS, gc=False)
 
 
 def calls(
@@ -38,9 +39,9 @@ def calls(
     with open_query(default_home(), None, where, since, until, zone) as (context, query):
         listing = list_calls(context, query, limit)
         if output_format == "jsonl":
-            print_json_lines(call.to_json() for call in listing.calls)
+            print_json_lines(_JsonCall(*call.json_values()) for call in listing.calls)
         elif output_format == "csv":
-            print_csv(PUBLIC_FIELDS, (call.to_json() for call in listing.calls))
+            print_csv_values(PUBLIC_FIELDS, map(Call.public_values, listing.calls))
         elif latest := list(listing.calls):
             _print_calls(latest, query.zone)
             shown, matching = sum(call.weight for call in latest), count_calls(context, query)

@@ -12,7 +12,7 @@ import msgspec
 from tokenbook.ledger.retention.tombstones import read_tombstones
 from tokenbook.ledger.rows import RepriceEntry
 from tokenbook.ledger.upgrade import AnyRecord, upgrade_record
-from tokenbook.model.call import DEFAULT_ACCOUNT, PUBLIC_FIELDS, Call
+from tokenbook.model.call import DEFAULT_ACCOUNT, JSON_FIELDS, PUBLIC_FIELDS, Call
 from tokenbook.model.errors import InputError
 from tokenbook.model.merge import Row, lost_record
 from tokenbook.model.periods import parse_call_time_ms
@@ -49,11 +49,14 @@ _FIELDS = msgspec.json.Decoder(dict[str, Any])
 _encode = msgspec.json.Encoder().encode
 
 
+_ExportLine = msgspec.defstruct("_ExportLine", ("tokenbook", *JSON_FIELDS, "ledger"), gc=False)
+
+
 def export_line(
     row: Row, reprices: Sequence[RepriceEntry], settled: Sequence[Call]
-) -> dict[str, Any]:
+) -> msgspec.Struct:
     kept = ExportedCall(row.records or (row.call,), reprices or (), settled or ())
-    return {"tokenbook": FORMAT_VERSION, **row.call.to_json(), "ledger": kept}
+    return _ExportLine(FORMAT_VERSION, *row.call.json_values(), kept)
 
 
 def is_exported(line: bytes) -> bool:

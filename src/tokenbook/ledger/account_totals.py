@@ -8,7 +8,7 @@ import msgspec
 from tokenbook.ledger.query import Filter, Group, Query
 from tokenbook.ledger.reader import CallReader
 from tokenbook.ledger.rows import CALL_COLUMNS, from_columns
-from tokenbook.ledger.sql import COUNTED, WEIGHT, SqlBuilder
+from tokenbook.ledger.sql import COUNTED, INCOMPLETE, WEIGHT, SqlBuilder
 from tokenbook.model.call import BILLED, Call
 from tokenbook.model.estimate import EstimateBasis
 from tokenbook.model.periods import HOUR_MS
@@ -149,7 +149,7 @@ class AccountLedger:
 
     def _incomplete_rows(self, start_ms: int, end_ms: int) -> tuple[SqlBuilder, str]:
         builder, calls = self._calls_between(start_ms, end_ms)
-        calls += " AND usage_status IN ('partial', 'pending', 'missing', 'invalid')"
+        calls += f" AND {INCOMPLETE}"
         return builder, builder.sparse_rows(calls, "call_rows_incomplete")
 
     def incomplete_counts(self, start_ms: int, end_ms: int) -> dict[str, int]:

@@ -71,6 +71,8 @@ class BodyStore:
 
     def erase(self, call_ids: Iterable[str]) -> int:
         """Delete the bodies of these calls, and return how many there were."""
+        if self.is_empty():
+            return 0
         suffixes = set(map(_file_suffix, call_ids))
         return self._delete(f for f in self._all_files() if f.name.partition("-")[2] in suffixes)
 

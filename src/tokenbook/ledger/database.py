@@ -43,13 +43,18 @@ def connect(
         connection.execute("PRAGMA synchronous = FULL")
         # macOS's plain fsync stops at the drive's cache.
         connection.execute("PRAGMA fullfsync = ON")
-        connection.execute("PRAGMA cache_size = -32768")
-        connection.execute("PRAGMA wal_autocheckpoint = 8192")
+        set_buffers(connection)
         _migrate(connection, path, migrations, upgrade)
     except BaseException:
         connection.close()
         raise
     return connection
+
+
+def set_buffers(connection: sqlite3.Connection, times_usual: int = 1) -> None:
+    """Size the page cache and the write-ahead log. Both spare rewriting a page again and again."""
+    connection.execute(f"PRAGMA cache_size = {-32768 * times_usual}")
+    connection.execute(f"PRAGMA wal_autocheckpoint = {8192 * times_usual**2}")
 
 
 def wait_for_locks(connection: sqlite3.Connection, seconds: float) -> None:

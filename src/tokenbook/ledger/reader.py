@@ -291,9 +291,10 @@ class CallReader(ABC):
         builder = self.sql_builder(query.zone)
         if newest is not None:
             return reversed(self._page(builder, builder.where(query), newest))
-        rows = self.fetch_ordered(
-            CALL_COLUMNS, builder, builder.where(query), None, backwards=False
-        )
+        return self._calls_in_order(builder, builder.where(query))
+
+    def _calls_in_order(self, builder: SqlBuilder, condition: str) -> Iterator[Call]:
+        rows = self.fetch_ordered(CALL_COLUMNS, builder, condition, None, backwards=False)
         return map(from_columns, rows)
 
     def complete_calls(

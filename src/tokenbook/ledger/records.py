@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, ClassVar, NamedTuple
 
 import msgspec
@@ -12,7 +13,7 @@ from tokenbook.ledger.bookmarks import BookmarkStore
 from tokenbook.ledger.query import Query
 from tokenbook.ledger.reader import CallReader
 from tokenbook.ledger.rows import COLUMNS, RepriceEntry, Tombstone, records_of
-from tokenbook.ledger.sql import SqlBuilder
+from tokenbook.ledger.sql import INCOMPLETE, SqlBuilder
 from tokenbook.model.call import BILLED, SUBSCRIPTION, Call
 from tokenbook.model.merge import Pricer, Row, merge
 from tokenbook.model.periods import SLOT_MS
@@ -69,6 +70,19 @@ class RecordStore(CallReader, BookmarkStore):
     def related_rows(self, records: Sequence[Call]) -> RelatedRows:
         """Follow the records' ids, response ids and links, and those of every row that is found."""
 
+    def rows_around(self, rows: Collection[Row]) -> RelatedRows:
+        """Like `related_rows`, for rows that were read in this same `reading` or `writing`."""
+        return self.related_rows(records_of(rows))
+
+    def data_version(self) -> int | None:
+        """Return a number that changes whenever someone else writes, or None if that is unknown."""
+        return None
+
+    @contextmanager
+    def in_bulk(self) -> Iterator[None]:
+        """Say that many large writes follow, so that the store may use more memory for them."""
+        yield
+
     @abstractmethod
     def rows_containing(self, ids: Collection[str]) -> dict[str, Row]:
         """Return, by id, the rows that have a record with one of these ids."""
@@ -120,6 +134,10 @@ class RecordStore(CallReader, BookmarkStore):
         before = RelatedRows({row.call.id: row for row in old}, ())
         self._write_rows(before, {row.call.id: row for row in new})
 
+    def replace_with_summaries(self, rows: list[Row], summaries: list[Row]) -> None:
+        """Like `replace_rows`, for summaries that forget nothing, and so change no total."""
+        self.replace_rows(rows, summaries)
+
     def records(self, ids: Iterable[str]) -> dict[str, Call]:
         """Return the stored records with these ids, and those that share a row with them."""
         return {record.id: record for record in records_of(self.rows_containing(set(ids)).values())}
@@ -137,6 +155,14 @@ class RecordStore(CallReader, BookmarkStore):
         condition = "writer IS NOT NULL" if writer is None else f"writer = {builder.bind(writer)}"
         rows = self._select(builder, condition, "call_rows_in_flight")
         return [row.call for row in rows.values()]
+
+    def count_pending(self, query: Query) -> int:
+        """Count the calls that still await their usage."""
+        builder = self.sql_builder(query.zone)
+        condition = f"{INCOMPLETE} AND usage_status = 'pending' AND {builder.where(query)}"
+        sql = f"SELECT count(*) FROM {builder.sparse_rows(condition, 'call_rows_incomplete')}"
+        ((count,),) = self.fetch(sql, builder)
+        return int(count)
 
     def rows_with_assumed_spend(self, query: Query) -> list[Row]:
         builder = self.sql_builder(query.zone)

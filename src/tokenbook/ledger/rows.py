@@ -17,7 +17,8 @@ _LINEAGE_BY_RECORDS = {0: OWN_RECORD, 1: OWN_RECORD_WITHOUT_ACCOUNT}
 _FIELDS = Call.__struct_fields__
 _TAGS, _CHARGES, _BASIS = map(_FIELDS.index, ("tags", "charges", "likely_basis"))
 _FLAGS = [_FIELDS.index(name) for name, kind in Call.__annotations__.items() if kind is bool]
-COLUMN_NAMES = (*_FIELDS, "assumed_nanos", "assumed_tokens", "lineage")
+DERIVED_COLUMNS = ("assumed_nanos", "assumed_tokens", "lineage")
+COLUMN_NAMES = (*_FIELDS, *DERIVED_COLUMNS)
 COLUMNS = ", ".join(COLUMN_NAMES)
 CALL_COLUMNS = ", ".join(_FIELDS)
 
@@ -29,6 +30,7 @@ Tombstone = tuple[int, int]
 _ENCODER = msgspec.json.Encoder()
 encode = _ENCODER.encode
 CHARGE_LINES = msgspec.json.Decoder(tuple[Charge, ...])
+_decode = msgspec.json.Decoder().decode
 _decode_basis = msgspec.json.Decoder(EstimateBasis).decode
 
 
@@ -78,18 +80,19 @@ def to_columns(row: Row) -> list[Any]:
     return [values[0] for values in columns_of([row])]
 
 
-def from_columns(columns: tuple[Any, ...]) -> Call:
-    fields = dict(zip(_FIELDS, columns, strict=False))
-    fields["tags"] = msgspec.json.decode(columns[_TAGS])
-    fields["charges"] = CHARGE_LINES.decode(columns[_CHARGES])
-    if columns[_BASIS]:
-        fields["likely_basis"] = _decode_basis(columns[_BASIS])
+def from_columns(columns: Sequence[Any]) -> Call:
+    values = [*columns]
+    del values[len(_FIELDS) :]
+    values[_TAGS] = _decode(values[_TAGS])
+    values[_CHARGES] = CHARGE_LINES.decode(values[_CHARGES])
+    if values[_BASIS]:
+        values[_BASIS] = _decode_basis(values[_BASIS])
     for flag in _FLAGS:
-        fields[_FIELDS[flag]] = bool(columns[flag])
-    return Call(**fields)
+        values[flag] = values[flag] != 0
+    return Call(*values)
 
 
-def row_from(columns: tuple[Any, ...], merged: Callable[[str], tuple[Call, ...]]) -> Row:
+def row_from(columns: Sequence[Any], merged: Callable[[str], tuple[Call, ...]]) -> Row:
     """Rebuild a row. `merged` looks up the records of a row that has several, by its id."""
     call, lineage = from_columns(columns), columns[len(COLUMN_NAMES) - 1]
     if lineage == OWN_RECORD_WITHOUT_ACCOUNT:

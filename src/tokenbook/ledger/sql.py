@@ -41,6 +41,8 @@ PER_CALL = {
 }
 # A settled row only hides the requests that poll a finished batch job. It is not a call.
 COUNTED = f"usage_status != '{SETTLED}'"
+# The condition of SQLite's index `call_rows_incomplete`.
+INCOMPLETE = "usage_status IN ('partial', 'pending', 'missing', 'invalid')"
 _IF_COUNTED = (
     f"CASE WHEN writer IS NULL AND creates = 1 AND billing != '{SUBSCRIPTION}' AND {COUNTED} "
     f"AND NOT {UNDATED_IMPORT} AND NOT (usage_status = 'none' AND ifnull(error, '') IN "

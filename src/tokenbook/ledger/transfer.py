@@ -19,6 +19,8 @@ from tokenbook.model.periods import HOUR_MS
 from tokenbook.providers.bills import Bill
 
 PAGE_ROWS = BATCH_ROWS = 5000
+# Where a query takes no round trip, pages that fit in the processor's cache are faster.
+_LOCAL_PAGE_ROWS = 250
 _ALL_TIME = Query().span_ms
 
 
@@ -28,14 +30,14 @@ def dump_rows(
     """Yield rows with their reprice history, in order of time, including settled batch jobs."""
     with store.reading():
         rows = store.rows(query, with_settled=True)
-        while page := list(islice(rows, PAGE_ROWS)):
+        size = PAGE_ROWS if store.is_shared else min(PAGE_ROWS, _LOCAL_PAGE_ROWS)
+        while page := list(islice(rows, size)):
             # A call that was repriced may since have been merged into another.
-            owners = {record.id: row.call.id for row in page for record in records_of([row])}
+            owners = {each.id: row.call.id for row in page for each in row.records or (row.call,)}
             history = defaultdict(list)
             for change in store.reprices(owners):
                 history[owners[change.call_id]].append(change)
-            for row in page:
-                yield row, history.get(row.call.id, [])
+            yield from [(row, history.get(row.call.id, [])) for row in page]
 
 
 def all_bills(store: Store) -> list[Bill]:

@@ -134,7 +134,7 @@ class ImportUndo:
     def _undo_records(self, import_ids: Collection[str], ids: set[str]) -> set[str]:
         """Return the ids of the imports' records that were found, with related ones."""
         store = self._store
-        before = store.related_rows(records_of(store.rows_containing(ids).values()))
+        before = store.rows_around(store.rows_containing(ids).values())
         stored = _by_id(row for row in before.rows.values() if not row.call.summarizes)
         claims = store.claims_on(stored)
         own = {key for key, by in claims.items() if not by.keys().isdisjoint(import_ids)}

@@ -2,13 +2,14 @@
 
 from datetime import datetime
 from decimal import Decimal
-from typing import Any, Literal
+from operator import attrgetter
+from typing import Any, Literal, NoReturn
 
 import msgspec
 
 from tokenbook.model.errors import InputError, suggest
 from tokenbook.model.estimate import EstimateBasis
-from tokenbook.model.money import EXACT_JSON, optional_usd, usd_text
+from tokenbook.model.money import EXACT_JSON, decimal_text, optional_usd, usd_text
 from tokenbook.model.periods import from_ms
 from tokenbook.model.usage import CostStatus, UsageStatus, is_token_kind, unit_of
 
@@ -44,21 +45,32 @@ class Charge(msgspec.Struct, frozen=True, array_like=True, gc=False):
     def cost_usd(self) -> Decimal | None:
         return optional_usd(self.cost_nanos)
 
-    def to_json(self) -> dict[str, Any]:
-        return {
-            "model": self.model,
-            "kind": self.kind,
-            "quantity": self.quantity,
-            "rate": None if self.rate is None else f"{self.rate:f}",
-            "per": self.per,
-            "source": self.source,
-            "cost_usd": None if self.cost_nanos is None else usd_text(self.cost_nanos),
-        }
+
+class _PublicCharge(msgspec.Struct, gc=False):
+    """A Charge as public JSON has it."""
+
+    model: str | None
+    kind: str
+    quantity: int
+    rate: str | None
+    per: int
+    source: str | None
+    cost_usd: str | None
 
 
-class Call(
-    msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False, tag_field="v", tag=2
-):
+def _required(name: str) -> Any:
+    """Let a required field follow an optional one.
+
+    Otherwise a Call could be built only by keywords, which takes ten times as long for a whole row.
+    """
+
+    def fail() -> NoReturn:
+        raise msgspec.ValidationError(f"Object missing required field `{name}`")
+
+    return msgspec.field(default_factory=fail)
+
+
+class Call(msgspec.Struct, frozen=True, omit_defaults=True, gc=False, tag_field="v", tag=2):
     """One request and what it cost. `docs/reference/ledger.md` describes each public field.
 
     The tag is the version of the record format. `ledger.upgrade` reads the earlier one.
@@ -71,8 +83,8 @@ class Call(
     provider: str
     # None in a record whose account is not known. A row always has one.
     account: str | None = None
-    api: str
-    endpoint: str
+    api: str = _required("api")
+    endpoint: str = _required("endpoint")
     client: str | None = None
     key: str | None = None
     attempt: int | None = None
@@ -264,13 +276,37 @@ class Call(
 
     def to_json(self) -> dict[str, Any]:
         """The public fields, ready for `msgspec.json.encode`."""
-        fields = {name: getattr(self, name) for name in PUBLIC_FIELDS}
-        for name in ("cost", "list", "likely"):
-            nanos = getattr(self, f"{name}_nanos")
-            fields[f"{name}_usd"] = None if nanos is None else usd_text(nanos)
-        fields["charges"] = [charge.to_json() for charge in self.charges]
-        fields["raw_usage"] = self.raw_usage_json and msgspec.Raw(self.raw_usage_json)
+        fields = dict(zip(JSON_FIELDS, self.json_values(), strict=True))
+        fields["charges"] = list(map(msgspec.structs.asdict, fields["charges"]))
         return fields
+
+    def json_values(self) -> list[Any]:
+        """The values of JSON_FIELDS. For many calls, this is much faster than `to_json`."""
+        values = self.public_values()
+        charges = [
+            _PublicCharge(
+                line.model,
+                line.kind,
+                line.quantity,
+                None if line.rate is None else decimal_text(line.rate),
+                unit_of(line.kind)[0],
+                line.source,
+                None if line.cost_nanos is None else usd_text(line.cost_nanos),
+            )
+            for line in self.charges
+        ]
+        values += charges, self.raw_usage_json and msgspec.Raw(self.raw_usage_json)
+        return values
+
+    def public_values(self) -> list[Any]:
+        """The values of PUBLIC_FIELDS, with amounts as text."""
+        values = list(_stored_values(self))
+        values[_TIME] = moment = from_ms(self.time_ms)
+        values[_RECORDED] = moment if self.recorded_ms == self.time_ms else self.recorded_at
+        for place in _AMOUNTS:
+            if values[place] is not None:
+                values[place] = usd_text(values[place])
+        return values
 
 
 TOKEN_FIELDS = (
@@ -284,6 +320,12 @@ PUBLIC_FIELDS = (
     "usage_note", "cost_status", "cost_note", "list_status", "retold", "summarizes", "likely_usd",
     "output_cap",
 )  # fmt: skip
+JSON_FIELDS = (*PUBLIC_FIELDS, "charges", "raw_usage")
+# The fields that public ones are converted from.
+_TIMES = {"time": "time_ms", "recorded_at": "recorded_ms"}
+_stored_values = attrgetter(*(_TIMES.get(n, n.replace("_usd", "_nanos")) for n in PUBLIC_FIELDS))
+_TIME, _RECORDED = map(PUBLIC_FIELDS.index, _TIMES)
+_AMOUNTS = [place for place, name in enumerate(PUBLIC_FIELDS) if name.endswith("_usd")]
 
 # A dimension is what calls can be grouped and filtered by: a period, a field or a tag.
 TAG_PREFIX = "tag:"

@@ -8,6 +8,7 @@ record from the less direct witness is the *copy*, and the other is its *origina
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Collection, Sequence
 from enum import IntEnum
+from operator import attrgetter
 from typing import NamedTuple
 
 from tokenbook.model.call import TOKEN_FIELDS, Call
@@ -27,6 +28,7 @@ GATEWAY_CLIENT, APP_CLIENT = "gateway/", "app/"
 OWN_LOG_CLIENT, MINUTE_LOG_CLIENT = f"{APP_CLIENT}log", f"{APP_CLIENT}log-minutes"
 # Times this close are paired first.
 _CLOSE_MS = 1000
+_counts: Callable[[Call], tuple[object, ...]] = attrgetter(*TOKEN_FIELDS[:4])
 
 
 class Witness(IntEnum):
@@ -112,7 +114,7 @@ def last_start_ms(original: Call) -> int:
 def usage_counts(record: Call) -> tuple[object, ...]:
     """The counts that tell apart two responses with the same id."""
     if record.input_tokens is not None:
-        return tuple(getattr(record, field) for field in TOKEN_FIELDS[:4])
+        return _counts(record)
     return tuple(line.context_tokens or line.quantity for line in record.charges)
 
 

@@ -120,6 +120,8 @@ def _figure_rank(record: Call) -> tuple[Any, ...]:
 
 
 def best_figures(records: Sequence[Call]) -> Call:
+    if len(records) == 1:
+        return records[0]
     final = [r for r in records if r.client_reported and r.usage_status == "final" and not r.retold]
     if final:
         records = [r for r in records if not any(_is_copy(r, report) for report in final)]

@@ -123,5 +123,7 @@ def lost_record(start: Call, note: str = "tokenbook stopped while the call was i
 
 def _inner_records(row: Row) -> list[Call]:
     """The records that a row's figures may come from."""
-    calls = group_by_call(row.records or (row.call,), ())
+    if len(row.records) < 2:
+        return [*row.records] or [row.call]
+    calls = group_by_call(row.records, ())
     return [record for call in calls for record in call.records]

@@ -12,12 +12,23 @@ MAX_LINE_NANOS = 1_000_000 * NANOS_PER_USD
 _EXACT = Context(prec=50)
 # For JSON that may hold an amount, which must never pass through a float.
 EXACT_JSON = msgspec.json.Decoder(float_hook=Decimal)
-# Encodes public JSON, in which a Decimal is a string of plain digits, never an exponent.
-encode_json = msgspec.json.Encoder(decimal_format="{:f}".format).encode
+
+
+def decimal_text(number: Decimal) -> str:
+    """Write a number in plain digits, never with an exponent."""
+    text = _EXACT.to_sci_string(number)
+    return f"{number:f}" if "E" in text else text
+
+
+# Encodes public JSON, in which a Decimal is a string of plain digits.
+JSON_ENCODER = msgspec.json.Encoder(decimal_format=decimal_text)
+encode_json = JSON_ENCODER.encode
 
 
 def usd_text(nanos: int) -> str:
     """Format an amount as plain decimal digits, with no exponent and no trailing zeros."""
+    if 0 < nanos < NANOS_PER_USD:  # As most are. Padding by format takes twice as long.
+        return "0." + str(nanos).zfill(9).rstrip("0")
     dollars, fraction = divmod(abs(nanos), NANOS_PER_USD)
     digits = f"{dollars}.{fraction:09d}".rstrip("0").rstrip(".")
     return f"-{digits}" if nanos < 0 else digits

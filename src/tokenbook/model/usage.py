@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import lru_cache
 from typing import Final, Literal
 
 import msgspec
@@ -36,6 +37,7 @@ def is_token_kind(kind: str) -> bool:
     return kind.startswith(_TOKEN_KINDS)
 
 
+@lru_cache(maxsize=256)
 def unit_of(kind: str) -> tuple[int, str]:
     return (1_000_000, "per 1M") if is_token_kind(kind) else _UNITS.get(kind, (1, "each"))
 

@@ -141,20 +141,25 @@ class PriceBook:
 
     def reprice(self, call: Call) -> Call:
         """Return the call with its charges priced again, at the rates in effect at its time."""
-        from tokenbook.wire.routes import api_named  # Most commands never need the formats.
-
-        # The URL's model is stored nowhere else.
-        url_model = next((c.model for c in call.charges if c.kind != STATED), call.model)
-        inputs = self._inputs_of(call, priced_model(api_named(call.api), url_model, call.model))
-        call = replace(call, **msgspec.structs.asdict(self.cost(inputs)))
+        call = replace(call, **msgspec.structs.asdict(self.current_cost(call)))
         return self.with_likely_cost(call) if call.likely_basis else call
 
+    def current_cost(self, call: Call) -> Cost:
+        """Return what `reprice` would make a call's cost, apart from its likely cost."""
+        api, url_model = _api_named(call.api), None
+        if api.model_is_in_url:  # The URL's model is stored nowhere else.
+            url_model = next((c.model for c in call.charges if c.kind != STATED), call.model)
+        return self.cost(self._inputs_of(call, priced_model(api, url_model, call.model)))
+
     def _inputs_of(self, call: Call, model: str | None) -> PricingInput:
-        charges = [charge for charge in call.charges if charge.kind != STATED]
         # The account's region may have been configured after the call was recorded.
         region = call.region or self._regions.get((call.provider, call.account or DEFAULT_ACCOUNT))
         inputs = PricingInput(
-            [UsageItem(c.kind, c.quantity, c.context_tokens, c.model) for c in charges],
+            [
+                UsageItem(c.kind, c.quantity, c.context_tokens, c.model)
+                for c in call.charges
+                if c.kind != STATED
+            ],
             call.usage_status,
             model,
             call.price_time_ms or call.time_ms,
@@ -381,6 +386,13 @@ class PriceBook:
             return Cost(None, "unknown", note, tuple(charges))
         is_partial = missing or inputs.usage_status == "partial"
         return Cost(total, "partial" if is_partial else "estimated", note, tuple(charges))
+
+
+@lru_cache(maxsize=256)
+def _api_named(name: str) -> "ApiSpec":
+    from tokenbook.wire.routes import api_named  # Most commands never need the formats.
+
+    return api_named(name)
 
 
 def priced_model(api: "ApiSpec", url_model: str | None, response_model: str | None) -> str | None:

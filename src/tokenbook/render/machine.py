@@ -6,16 +6,18 @@ import sys
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
 from decimal import Decimal
+from itertools import islice
 from typing import Any, TextIO
 
 import msgspec
 
-from tokenbook.model.money import encode_json
+from tokenbook.model.money import JSON_ENCODER, encode_json
 
 # Without this at the start of a CSV file, Excel assumes the system's legacy encoding.
 BYTE_ORDER_MARK = "\ufeff"
 # Characters that can control a terminal or reorder its text. The line feed is not one of them.
 _UNSAFE = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069]")
+_LINES_AT_ONCE = 32
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
 _RISKY_STARTS = frozenset((" ", *_FORMULA_STARTS))
 
@@ -35,8 +37,12 @@ def print_json(result: object, file: TextIO | None = None) -> None:
 
 
 def print_json_lines(documents: Iterable[object], file: TextIO | None = None) -> None:
-    lines = (f"{_json_text(encode_json(document))}\n" for document in documents)
-    (file or sys.stdout).writelines(lines)
+    file, documents = file or sys.stdout, iter(documents)
+    while batch := list(islice(documents, _LINES_AT_ONCE)):
+        text = JSON_ENCODER.encode_lines(batch).decode()
+        if not text.isascii():
+            text = "".join([f"{_json_text(encode_json(document))}\n" for document in batch])
+        file.write(text)
 
 
 def print_csv(

@@ -36,10 +36,10 @@ _KINDS_TO_HOLD = {
     "extraction": ("page",),
 }
 # Calls whose cost is uncertain, and subscription calls whose list value is.
-_UNCERTAIN = [
-    Query(where=(Filter(status, ("estimated", "partial", "unknown")),))
-    for status in ("cost_status", "list_status")
-]
+_UNCERTAIN = ("estimated", "partial", "unknown")
+_UNCERTAIN_COST = Query(where=(Filter("cost_status", _UNCERTAIN),))
+_UNCERTAIN_LIST_VALUE = Query(where=(Filter("list_status", _UNCERTAIN),))
+_UNCERTAIN_LIST_COUNTS = [f"subscription_{status}" for status in _UNCERTAIN]
 # The setting that prices each kind of usage that has no setting of its own.
 _SETTING_FOR = BILLED_AS | {"page_any_mode": "page"}
 _PRUNED = "pruned while a rate was missing"
@@ -104,7 +104,10 @@ def find_pricing_problems(store: CallReader, book: PriceBook) -> PricingProblems
     unpriced: dict[tuple[str, str], MissingRates] = {}
     repriceable = 0
     usage, estimates = Counter[tuple[str, str, str, str]](), Counter[tuple[str, str, str, str]]()
-    for call in chain.from_iterable(map(store.calls, _UNCERTAIN)):
+    queries = [_UNCERTAIN_COST]
+    if any(map(any, store.sums(Query(), _UNCERTAIN_LIST_COUNTS).values())):  # This spares a scan.
+        queries.append(_UNCERTAIN_LIST_VALUE)
+    for call in chain.from_iterable(map(store.calls, queries)):
         lacks_rate = any(line.rate is None for line in call.charges)
         if call.usage_status != "final" and not call.writer:
             cause = "; ".join(filter(None, (call.error, _note_without_counts(call))))
@@ -124,7 +127,9 @@ def find_pricing_problems(store: CallReader, book: PriceBook) -> PricingProblems
                     entry = unpriced[key] = MissingRates(*key, gateway=gateway)
                 entry.calls += 1
                 entry.kinds.update(kinds)
-    for rejected in rejected_models(store, book):
+    # One scan is much quicker than building the columns that would show which models they were.
+    has_rejections = list(store.calls(Query(where=REJECTED_AS_UNPRICED), newest=1))
+    for rejected in rejected_models(store, book) if has_rejections else ():
         entry = unpriced.setdefault((rejected.provider, rejected.model), rejected)
         entry.rejected_calls = rejected.rejected_calls
         entry.kinds |= rejected.kinds

@@ -44,7 +44,7 @@ def find_outdated_models(context: AppContext) -> list[OutdatedModel]:
 
     def is_outdated(key: OutdatedModel, day: date) -> bool:
         where = Filter("provider", (key.provider,)), Filter("model", (key.model,))
-        sample = store.page(Query((), (*where, *_HAS_A_COST), day, day, zone), _CALLS_A_DAY)
+        sample = store.calls(Query((), (*where, *_HAS_A_COST), day, day, zone), _CALLS_A_DAY)
         return any(would_change(context.prices, call) for call in sample)
 
     return [

@@ -1,6 +1,6 @@
 """Searches, compares and updates prices, and reprices stored calls."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
 from datetime import date
 from decimal import Decimal
@@ -17,13 +17,13 @@ from tokenbook.ledger.changes.copies import pack_price_lists
 from tokenbook.ledger.changes.log import Edit, Note, join_name
 from tokenbook.ledger.opening import open_changes
 from tokenbook.ledger.query import Query
-from tokenbook.ledger.records import CostChanges
+from tokenbook.ledger.records import CostChanges, RecordStore
 from tokenbook.model.call import SUBSCRIPTION, Call
 from tokenbook.model.merge import Row, correction_record
 from tokenbook.model.money import usd
 from tokenbook.model.periods import day_start_ms, now_ms
 from tokenbook.model.usage import CostStatus
-from tokenbook.pricing.book import PriceBook, lazy_pricer
+from tokenbook.pricing.book import Cost, PriceBook, lazy_pricer
 from tokenbook.reconcile.statement.notices import ClosedMonthNotice, ClosedMonthWatch
 from tokenbook.render.tables import printable
 from tokenbook.reports.prices import ListedPrice, Workload, cost_of_one_call, search_prices
@@ -129,13 +129,14 @@ def update_list_prices(home: Path, url: str | None, litellm_url: str | None) -> 
 
 def reprice(context: AppContext, query: Query, apply: bool) -> RepriceResult:
     """Price stored calls again, each at its own date. An interrupted run can be repeated."""
-    store, changed_ms, last, estimates = context.store, now_ms(), None, 0
+    store, book, changed_ms, estimates = context.store, context.prices, now_ms(), 0
     groups: dict[tuple[str, str, str | None, bool], RepricedGroup] = {}
     watch, changes = ClosedMonthWatch(store), CostChanges()
-    while True:
+    for version, found in _batches_to_check(store, book, query):
         with store.writing() if apply else nullcontext():
-            rows = list(store.rows(query, last, BATCH_ROWS))
-            corrected = _changed_rows(context.prices, rows)
+            # They were found with no lock held, so another process may have changed them since.
+            is_stale = apply and (version is None or version != store.data_version())
+            corrected = _changed_rows(book, _read_again(store, found) if is_stale else found)
             changed = [(row, new) for row, new in corrected if _amounts(new) != _amounts(row.call)]
             estimates += sum(new.likely_nanos != row.call.likely_nanos for row, new in corrected)
             if apply:
@@ -148,9 +149,6 @@ def reprice(context: AppContext, query: Query, apply: bool) -> RepriceResult:
             is_subscription = new.billing == SUBSCRIPTION
             group = groups.setdefault((*key, is_subscription), RepricedGroup(*key))
             group.add(*(c.list_nanos if is_subscription else c.cost_nanos for c in (row.call, new)))
-        if len(rows) < BATCH_ROWS:
-            break
-        last = rows[-1].call
     notices = watch.notices() if apply else watch.for_cost_changes(changes)
     result = RepriceResult(apply, [], [], estimates, notices)
     for group_key in sorted(groups, key=str):
@@ -159,6 +157,33 @@ def reprice(context: AppContext, query: Query, apply: bool) -> RepriceResult:
         edits = [_log_entry(group, is_list_value=key[-1]) for key, group in groups.items()]
         store.changes.commit(context.principal.name, lambda: edits)
     return result
+
+
+def _batches_to_check(
+    store: RecordStore, book: PriceBook, query: Query
+) -> Iterator[tuple[int | None, list[Row]]]:
+    """Yield the rows whose cost or likely cost may change, with the data version before them."""
+    found: list[Row] = []
+    version, last = store.data_version(), None
+    while True:
+        count = 0
+        for row in store.rows(query, last, BATCH_ROWS):
+            count, last = count + 1, row.call
+            basis = last.likely_basis
+            if would_change(book, last) or (
+                basis and (basis.items or last.likely_nanos is not None)
+            ):
+                found.append(row)
+        if found and (len(found) >= BATCH_ROWS or count < BATCH_ROWS):
+            yield version, found
+            version, found = store.data_version(), []
+        if count < BATCH_ROWS:
+            return
+
+
+def _read_again(store: RecordStore, rows: list[Row]) -> list[Row]:
+    current = store.rows_containing([row.call.id for row in rows])
+    return [current[row.call.id] for row in rows if row.call.id in current]
 
 
 def _log_entry(group: RepricedGroup, is_list_value: bool) -> Edit:
@@ -170,7 +195,7 @@ def _log_entry(group: RepricedGroup, is_list_value: bool) -> Edit:
 
 def would_change(book: PriceBook, call: Call) -> bool:
     """Whether repricing would give the call another cost."""
-    return _can_reprice(call) and _amounts(book.reprice(call)) != _amounts(call)
+    return _can_reprice(call) and _amounts(book.current_cost(call)) != _amounts(call)
 
 
 def _can_reprice(call: Call) -> bool:
@@ -187,7 +212,7 @@ def _changed_rows(book: PriceBook, rows: list[Row]) -> list[tuple[Row, Call]]:
     ]
 
 
-def _amounts(call: Call) -> tuple[object, ...]:
+def _amounts(call: Call | Cost) -> tuple[object, ...]:
     """Leave out the price's source, so that a newer list with the same rates changes nothing."""
     lines = [line.cost_nanos for line in call.charges]
     return call.cost_nanos, call.cost_status, call.billing, call.list_nanos, call.list_status, lines

@@ -18,7 +18,7 @@ from tokenbook.keys.store import KeyStore, files_to_move_in
 from tokenbook.ledger.bodies import BodyStore
 from tokenbook.ledger.changes.log import Change, split_name
 from tokenbook.ledger.opening import catch_up
-from tokenbook.ledger.query import NOT_SUMMARIES, Query
+from tokenbook.ledger.query import NOT_SUMMARIES, Filter, Query
 from tokenbook.ledger.retention.erasure import ERASED, Erasure, erase_from_journals, erase_rows
 from tokenbook.ledger.retention.pruning import PRUNED, Pruner
 from tokenbook.model.call import BILLED, TAG_PREFIX, Call, parse_dimension
@@ -95,7 +95,7 @@ def preview_prune(context: AppContext, before: date, forget: Collection[str]) ->
                 f"The budget {budget.name!r} still counts those calls by their {min(needed)}, so "
                 "it cannot be forgotten. Choose an earlier day, or change the budget."
             )
-    query = Query(("usage_status",), until=before - timedelta(1), zone=settings.zone)
+    query = Query(until=before - timedelta(1), zone=settings.zone)
     closed = closed_months.fields_that_rules_need(context.store, query.span_ms[1])
     for month, fields in closed.items():
         if needed := fields.intersection(forget):
@@ -105,10 +105,15 @@ def preview_prune(context: AppContext, before: date, forget: Collection[str]) ->
             )
     if not forget and context.store.has_summaries(query):
         query = msgspec.structs.replace(query, where=(NOT_SUMMARIES,))
-    by_status = context.store.totals(query)
-    pending = by_status.pop(("pending",), None)
-    total = sum_totals(by_status.values()).figures()
-    return PrunePreview(total, pending.calls if pending else 0, list(map(str, closed)))
+    pending = context.store.count_pending(query)
+    # Without a condition on the status, the daily totals can answer.
+    where = (
+        (*query.where, Filter("usage_status", ("pending",), exclude=True))
+        if pending
+        else query.where
+    )
+    total = sum_totals(context.store.totals(msgspec.structs.replace(query, where=where)).values())
+    return PrunePreview(total.figures(), pending, list(map(str, closed)))
 
 
 def prune(context: AppContext, before: date, forget: Collection[str]) -> None:

@@ -3,7 +3,9 @@
 from collections.abc import Iterable, Iterator
 from contextlib import closing
 from itertools import chain
-from typing import Any, Literal, TextIO
+from typing import Literal, TextIO
+
+import msgspec
 
 from tokenbook.importers.exports import export_line
 from tokenbook.ledger.query import Query
@@ -19,7 +21,7 @@ def export_calls(
     context: AppContext, query: Query, file_format: Literal["jsonl", "csv", "focus"], file: TextIO
 ) -> list[str]:
     """Write the matching calls to a file, and return notes on what the export leaves out."""
-    from tokenbook.render.machine import BYTE_ORDER_MARK, print_csv, print_json_lines
+    from tokenbook.render.machine import BYTE_ORDER_MARK, print_csv_values, print_json_lines
     from tokenbook.reports.report import pruning_notes
 
     store, notes = context.store, []
@@ -29,13 +31,13 @@ def export_calls(
             print_json_lines(export_lines(rows), file)
     elif file_format == "csv":
         file.write(BYTE_ORDER_MARK)
-        print_csv(PUBLIC_FIELDS, (call.to_json() for call in store.calls(query)), file)
+        print_csv_values(PUBLIC_FIELDS, map(Call.public_values, store.calls(query)), file)
     else:
         notes = _export_focus(context, query, file)
     return [*notes, *pruning_notes(store, query)]
 
 
-def export_lines(rows: Iterable[tuple[Row, list[RepriceEntry]]]) -> Iterator[dict[str, Any]]:
+def export_lines(rows: Iterable[tuple[Row, list[RepriceEntry]]]) -> Iterator[msgspec.Struct]:
     """Yield one JSON object for each call, in the form that `import` restores."""
     # Settled batch jobs have no line of their own, so each line waits for those that follow it.
     previous = None

@@ -63,6 +63,7 @@ def test_totals_survive_an_interrupted_prune_and_any_replay(context, monkeypatch
             raise KeyboardInterrupt
 
     monkeypatch.setattr(pruning, "BATCH_ROWS", 100)
+    monkeypatch.setattr(pruning, "_LOCAL_BATCHES", 1)
     monkeypatch.setattr(store, "replace_rows", fail_the_third)
     with pytest.raises(KeyboardInterrupt):
         prune(context, LATER, ())
@@ -151,3 +152,21 @@ def test_a_copy_has_the_calls_that_share_a_response_id_with_pruned_ones(context,
     with open_context(tmp_path / "fresh") as fresh:
         add(fresh, *records_of(context.store.rows(Query(), with_settled=True)))
         assert total(fresh) == before
+
+
+def test_a_call_that_changes_while_its_batch_is_prepared_keeps_the_change(context, monkeypatch):
+    add(context, finished("a"), finished("b"))
+    summarize, corrections = pruning.Pruner.summarize, [finished("a", tokens=7, revision=9)]
+
+    def correct_meanwhile(*arguments):
+        if corrections:
+            with open_context(context.home) as other:
+                add(other, corrections.pop())
+        return summarize(*arguments)
+
+    monkeypatch.setattr(pruning.Pruner, "summarize", correct_meanwhile)
+    prune(context, LATER, ())
+    assert [(call.summarizes, call.cost_nanos) for call in context.store.calls(Query())] == [
+        (2, 107)
+    ]
+    assert (total(context), context.store.faults()) == ((2, 107), [])

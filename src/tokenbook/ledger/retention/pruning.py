@@ -4,13 +4,14 @@ A summary is one row that holds the sums of calls which no report can tell apart
 on it unchanged, because it counts as that many calls.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable
 from functools import cache, lru_cache
-from operator import attrgetter
+from operator import attrgetter, itemgetter
 from typing import TYPE_CHECKING, Any
 
 import msgspec
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 from xxhash import xxh3_64_hexdigest
 
 from tokenbook.ledger.query import NOT_SUMMARIES, Query
@@ -39,6 +40,8 @@ if TYPE_CHECKING:
     from tokenbook.ledger.bodies import BodyStore
 
 BATCH_ROWS = 2000
+# In one file, each batch rewrites pages all over the indexes of random ids. Larger ones cost less.
+_LOCAL_BATCHES = 5
 # Replaces a value that was forgotten. Null would mean that the call never had one.
 PRUNED = "(pruned)"
 # Keeps a summary's tombstones, and so its line in an export, small.
@@ -53,7 +56,14 @@ _KEPT = (*FIELD_DIMENSIONS, *_PRICING_FIELDS, "retold", "released")
 _AMOUNTS = ("cost_nanos", "list_nanos", "likely_nanos")
 _SUMMED = (*TOKEN_FIELDS, "latency_ms", "first_token_ms", *_AMOUNTS)
 _kept, _summed = attrgetter(*_KEPT), attrgetter(*_SUMMED)
+_encode_sorted = msgspec.json.Encoder(order="sorted").encode
 _shape = attrgetter("model", "kind", "rate", "source", "no_charge_reason")
+# A summary has these fields of its first call, and otherwise starts as a blank one.
+_COPIED = {*_KEPT, *_SUMMED, "time_ms", "recorded_ms", "price_time_ms", "tags", "charges"}
+_BLANK = astuple(Call("", 0, 0, "", "", api="", endpoint="", revision=FIRST_RESULT))
+_copied_or_blank = itemgetter(
+    *(n + len(_BLANK) * (name not in _COPIED) for n, name in enumerate(Call.__struct_fields__))
+)
 
 
 def can_be_summarized(call: Call) -> bool:
@@ -62,7 +72,8 @@ def can_be_summarized(call: Call) -> bool:
     A pending call awaits its result, a live prompt cache may be extended, and a settled batch job
     hides the requests that poll it.
     """
-    return call.usage_status not in ("pending", SETTLED) and (call.expires_ms or 0) <= now_ms()
+    is_live = call.expires_ms is not None and call.expires_ms > now_ms()
+    return call.usage_status not in ("pending", SETTLED) and not is_live
 
 
 def forget_dimensions(call: Call, dimensions: Collection[str]) -> Call:
@@ -117,35 +128,37 @@ def _is_near_midnight(call: Call) -> bool:
 
 
 def _summarize(rows: list[Row], repeated: Collection[str]) -> Call:
-    calls = [row.call for row in rows]
-    first = min(calls, key=attrgetter("time_ms"))
+    first, sums = rows[0].call, {}
+    weight, assumed = first.weight, first.assumed_nanos
+    if len(rows) > 1:
+        calls = [row.call for row in rows]
+        first, sums = min(calls, key=attrgetter("time_ms")), _sums(calls)
+        weight, assumed = sum([c.weight for c in calls]), sum([c.assumed_nanos for c in calls])
     marks = pack_tombstones(tombstones_for(rows, repeated))
-    fields: dict[str, Any] = dict(zip(_KEPT, _kept(first), strict=True))
-    for name, values in zip(_SUMMED, zip(*map(_summed, calls), strict=True), strict=True):
-        fields[name] = None if values[0] is None else sum(values)
-    assumed = sum(call.assumed_nanos for call in calls)
-    identity = msgspec.json.encode((first.user, first.session, first.tags), order="sorted")
-    return Call(
+    identity = _encode_sorted((first.user, first.session, first.tags))
+    return replace(
+        Call(*_copied_or_blank(astuple(first) + _BLANK)),
         id=f"{first.time_ms:011x}s{xxh3_64_hexdigest(marks + identity)}",
-        time_ms=first.time_ms,
-        recorded_ms=max(call.recorded_ms for call in calls),
-        price_time_ms=first.price_time_ms,
-        endpoint="",
-        tags=first.tags,
         usage_note=_kept_note(first),
-        charges=tuple(map(_sum_lines, zip(*(call.charges for call in calls), strict=True))),
-        held_nanos=assumed + (fields["cost_nanos"] or 0) if assumed else None,
-        revision=FIRST_RESULT,
-        summarizes=sum(call.weight for call in calls),
+        held_nanos=assumed + (sums.get("cost_nanos", first.cost_nanos) or 0) if assumed else None,
+        summarizes=weight,
         marks=marks,
-        **fields,
+        **sums,
     )
+
+
+def _sums(calls: list[Call]) -> dict[str, Any]:
+    """Return the fields of a summary that depend on all of its calls."""
+    columns = zip(_SUMMED, zip(*map(_summed, calls), strict=True), strict=True)
+    sums: dict[str, Any] = {name: sum(values) for name, values in columns if values[0] is not None}
+    lines = zip(*[call.charges for call in calls], strict=True)
+    sums["charges"] = tuple(map(_sum_lines, lines))
+    sums["recorded_ms"] = max([call.recorded_ms for call in calls])
+    return sums
 
 
 def _sum_lines(alike: tuple[Charge, ...]) -> Charge:
     first = alike[0]
-    if len(alike) == 1:
-        return first
     nanos = sum(line.cost_nanos or 0 for line in alike)
     return replace(
         first,
@@ -167,29 +180,61 @@ class Pruner:
         # Existing summaries change only if there is something to forget.
         query = replace(period, where=() if forget else (NOT_SUMMARIES,))
         store, end_ms, last = self.store, query.span_ms[1], None
-        # Each batch is found with no lock held, which gives `serve` a chance to write.
-        while batch := list(store.rows(query, last, BATCH_ROWS)):
-            last = batch[-1].call
-            with store.writing():
-                related = store.related_rows(records_of(batch))
-                rows = self.prunable(related, lambda row: row.call.time_ms < end_ms)
-                self.bodies.erase(record.id for record in records_of(rows))
-                store.replace_rows(rows, self.summarize(rows, forget))
+        size = BATCH_ROWS * (1 if store.is_shared else _LOCAL_BATCHES)
+        write = store.replace_rows if forget else store.replace_with_summaries
+
+        def plan(related: RelatedRows) -> tuple[list[Row], list[Row]]:
+            rows = self.prunable(related, lambda row: row.call.time_ms < end_ms)
+            return rows, self.summarize(rows, forget)
+
+        with store.in_bulk():
+            while True:
+                # Each batch is prepared with no lock held, which gives `serve` a chance to write.
+                with store.reading():
+                    version, batch = store.data_version(), list(store.rows(query, last, size))
+                    if not batch:
+                        return
+                    related, last = store.rows_around(batch), batch[-1].call
+                rows, summaries = plan(related)
+                with store.writing():
+                    if version is None or version != store.data_version():
+                        current = store.related_rows(records_of(batch))
+                        if current != related:
+                            rows, summaries = plan(current)
+                    self.bodies.erase(record.id for record in records_of(rows))
+                    write(rows, summaries)
 
     def summarize(self, rows: Iterable[Row], forget: Collection[str]) -> list[Row]:
-        reduced = [Row(forget_dimensions(row.call, forget), row.records) for row in rows]
-        groups: dict[object, list[list[Row]]] = {}
-        room: dict[object, int] = {}
-        for row in reduced:
+        if forget:
+            rows = (Row(forget_dimensions(row.call, forget), row.records) for row in rows)
+        # Many calls are the only one of their user and slot, and need no closer look.
+        similar: defaultdict[object, list[Row]] = defaultdict(list)
+        for row in (reduced := list(rows)):
+            call = row.call
+            similar[call.time_ms // SLOT_MS, call.user, call.session, call.model].append(row)
+        repeated = repeated_ids(reduced)
+        return [
+            Row(_summarize(alike, repeated))
+            for own in similar.values()
+            for alike in (self._split(own) if len(own) > 1 else (own,))
+        ]
+
+    def _split(self, rows: list[Row]) -> list[list[Row]]:
+        """Divide rows into the groups that become one summary each."""
+        groups: list[list[Row]] = []
+        numbers: dict[object, int] = {}
+        filling: dict[int, tuple[list[Row], int]] = {}  # The open group, and the room left in it.
+        for row in rows:
             call = row.call
             key = _summary_key(call), _bands(call, self._thresholds)
-            if room.get(key, 0) < call.weight:
-                groups.setdefault(key, []).append([])
-                room[key] = MAX_CALLS_PER_SUMMARY
-            groups[key][-1].append(row)
-            room[key] -= call.weight
-        repeated = repeated_ids(reduced)
-        return [Row(_summarize(alike, repeated)) for parts in groups.values() for alike in parts]
+            number = numbers.setdefault(key, len(numbers))  # The key is slow to hash.
+            group, room = filling.get(number) or ([], 0)
+            if room < call.weight:
+                group, room = [], MAX_CALLS_PER_SUMMARY
+                groups.append(group)
+            group.append(row)
+            filling[number] = group, room - call.weight
+        return groups
 
     def prunable(self, related: RelatedRows, is_wanted: Callable[[Row], bool]) -> list[Row]:
         """Return the wanted rows that can become summaries.
@@ -201,6 +246,8 @@ class Pruner:
         staying: list[Row] = []
         for row in related.rows.values():
             (going if is_wanted(row) and can_be_summarized(row.call) else staying).append(row)
+        if not staying:
+            return going
         shared = {row.call.response_id for row in staying}
         sharing = [row for row in going if row.call.response_id in shared]
         known = TombstoneIndex(tombstones_for(sharing, repeated_ids(sharing)))

@@ -85,9 +85,11 @@ def tombstones_for(rows: Iterable[Row], repeated: Collection[str] = ()) -> Itera
     """Yield the tombstones that a summary of the rows must carry."""
     for row in rows:
         call = row.call
-        yield from read_tombstones(call)
+        if call.marks:
+            yield from read_tombstones(call)
         if not call.summarizes:
-            yield from ((id_hash(record.id), RECORD_DETAIL) for record in row.records or (call,))
+            for record in row.records or (call,):
+                yield id_hash(record.id), RECORD_DETAIL
             if call.response_id:
                 detail = _REPEATED if call.response_id in repeated else _response_detail(call)
                 yield response_hash(call.provider, call.response_id), detail

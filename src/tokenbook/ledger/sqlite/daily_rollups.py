@@ -232,13 +232,18 @@ def check(db: sqlite3.Connection) -> list[str]:
     """Return the names of the rollups that do not agree with the calls."""
 
     def differs(table: str, condition: str, expected: str, day: Mapping[str, object]) -> bool:
-        stored = f"SELECT {_COLUMNS[table]} FROM {table} WHERE calls != 0 AND {condition}"
-        return set(db.execute(stored, day)) != set(db.execute(expected, day))
+        columns, own = _COLUMNS[table], f"calls != 0 AND {condition}"
+        sql = (
+            f"WITH expected({columns}) AS ({expected}) "
+            f"SELECT count(*), count(stored.day), (SELECT count(*) FROM {table} WHERE {own}) "
+            f"FROM expected LEFT JOIN {table} AS stored USING ({columns})"
+        )
+        return len(set(db.execute(sql, day).fetchone())) > 1
 
     days, wrong = list(_days_with_rows(db, zone_name(db))), []
     for table in DAILY:
         counted = db.execute(f"SELECT DISTINCT day FROM {table} WHERE calls != 0")
-        scan = _scan_sql(table, _IN_DAY, day=":day")
+        scan = _scan_sql(table, _IN_DAY, day=":day", same=frozenset(["day"]))
         has_extra_days = not set(counted) <= {(day["day"],) for day in days}
         if has_extra_days or any(differs(table, "day = :day", scan, day) for day in days):
             wrong.append(table)

@@ -9,12 +9,13 @@ import sqlite3
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import groupby
-from typing import NamedTuple
+from operator import attrgetter, itemgetter
+from typing import Any, NamedTuple
 
 import msgspec
 
 from tokenbook.ledger.query import Query
-from tokenbook.ledger.rows import RawCharge, decode_raw_charges
+from tokenbook.ledger.rows import RawCharge
 from tokenbook.ledger.sqlite.daily_rollups import accumulate
 from tokenbook.model.call import Call
 from tokenbook.model.periods import DAY_MS, HOUR_MS, SLOT_MS, now_ms
@@ -26,17 +27,18 @@ _NEW_VERSION = "random() >> 8"
 _PER_DAY = DAY_MS // SLOT_MS
 
 
-class _ChargedCall(msgspec.Struct, gc=False):
+class _ChargedCall(msgspec.Struct, array_like=True, gc=False):
     """The fields of a Call that the rollup of charges needs, and its cost."""
 
     charges: list[RawCharge]
+    hour: int
     time_ms: int
     provider: str
     account: str
     billing: str
     tier: str | None
     summarizes: int | None
-    cost_nanos: int | None
+    cost_nanos: Any  # The check must report a wrong one, not fail on it.
 
 
 def _charge_rows(sign: int, calls: Iterable[Call | _ChargedCall]) -> list[tuple[object, ...]]:
@@ -69,9 +71,11 @@ def count_charges(db: sqlite3.Connection, sign: int, calls: Iterable[Call | _Cha
 
 
 def _calls_by_hour(db: sqlite3.Connection) -> Iterator[tuple[int, Iterator[_ChargedCall]]]:
-    sql = f"SELECT {', '.join(_ChargedCall.__struct_fields__)} FROM call_rows ORDER BY time_ms"
-    calls = (_ChargedCall(decode_raw_charges(row[0]), *row[1:]) for row in db.execute(sql))
-    return groupby(calls, key=lambda call: call.time_ms // HOUR_MS)
+    others = ", ".join([f"time_ms / {HOUR_MS}", *_ChargedCall.__struct_fields__[2:]])
+    as_json = f"'[' || charges || ',' || substr(json_array({others}), 2)"
+    rows = db.execute(f"SELECT {as_json} FROM call_rows ORDER BY time_ms")
+    calls = map(msgspec.json.Decoder(_ChargedCall).decode, map(itemgetter(0), rows))
+    return groupby(calls, key=attrgetter("hour"))
 
 
 class TimeBlock(NamedTuple):

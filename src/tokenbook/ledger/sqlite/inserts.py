@@ -1,10 +1,10 @@
-"""Inserts many rows at once. Python takes longer to bind values than SQLite takes to store them."""
+"""Writes many rows at once. Python takes longer to bind values than SQLite takes to store them."""
 
 import sqlite3
 from collections.abc import Mapping, Sequence
 from itertools import chain
 from math import nan
-from typing import Any
+from typing import Any, Literal
 
 _ROWS_PER_STATEMENT = 16
 # With fewer rows, compiling a longer statement would cost more than it saves.
@@ -12,7 +12,10 @@ _MANY_ROWS = 8 * _ROWS_PER_STATEMENT
 
 
 def insert_columns(
-    db: sqlite3.Connection, table: str, columns: Mapping[str, Sequence[Any]]
+    db: sqlite3.Connection,
+    table: str,
+    columns: Mapping[str, Sequence[Any]],
+    on_conflict: Literal["FAIL", "IGNORE"] = "FAIL",
 ) -> dict[str, Any]:
     """Insert rows that are given by column, and return the values that all of them share.
 
@@ -27,8 +30,8 @@ def insert_columns(
     own = {name: _bindable(values) for name, values in columns.items() if name not in shared}
     once = {name: value for name, value in shared.items() if value is not None}
     row = ", ".join([f"?{number + 1}" for number in range(len(once))] + ["?"] * len(own))
-    # OR FAIL spares SQLite a journal with which to take back half of a statement.
-    sql = f"INSERT OR FAIL INTO {table} ({', '.join([*once, *own])}) VALUES ({row})"
+    # Unlike the default, neither needs a journal with which to take back half of a statement.
+    sql = f"INSERT OR {on_conflict} INTO {table} ({', '.join([*once, *own])}) VALUES ({row})"
     first, rest = [*once.values()], [*chain.from_iterable(zip(*own.values(), strict=True))]
     done = 0
     for size in (_ROWS_PER_STATEMENT, 1) if count >= _MANY_ROWS else (1,):
@@ -39,6 +42,13 @@ def insert_columns(
         )
         done += len(starts) * size
     return shared
+
+
+def update_columns(
+    db: sqlite3.Connection, table: str, columns: Mapping[str, Sequence[Any]], rowids: Sequence[int]
+) -> None:
+    sql = f"UPDATE {table} SET {', '.join(f'{name} = ?' for name in columns)} WHERE rowid = ?"
+    db.executemany(sql, zip(*map(_bindable, columns.values()), rowids, strict=True))
 
 
 def _bindable(values: Sequence[Any]) -> Sequence[Any]:

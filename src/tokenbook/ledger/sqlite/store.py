@@ -2,10 +2,13 @@
 
 import os
 import sqlite3
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from datetime import tzinfo
 from decimal import Decimal
 from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -13,33 +16,36 @@ import msgspec
 from msgspec.structs import asdict
 
 from tokenbook.ledger.bills import TOTALS_TYPE, BillStore, bill_type, parts_outside
-from tokenbook.ledger.database import overwrite_deleted
+from tokenbook.ledger.database import overwrite_deleted, set_buffers
 from tokenbook.ledger.imports import IMPORT_TABLES, RecordRemoval
 from tokenbook.ledger.links import MINUTE, Link, LinkSearch, links_of, stored_links
 from tokenbook.ledger.query import Group, Query
-from tokenbook.ledger.reader import ROLLUP_MISMATCH, UNBALANCED_CALLS
+from tokenbook.ledger.reader import ROLLUP_MISMATCH
 from tokenbook.ledger.records import RelatedRows
 from tokenbook.ledger.retention.tombstones import read_tombstones
 from tokenbook.ledger.rows import (
     COLUMN_NAMES,
+    DERIVED_COLUMNS,
     RepriceEntry,
     Tombstone,
     columns_of,
     encode,
+    from_columns,
     json_list,
     records_of,
     row_from,
 )
-from tokenbook.ledger.sql import BUDGET_COUNTS, UNDATED_IMPORT
+from tokenbook.ledger.sql import BUDGET_COUNTS, UNDATED_IMPORT, SqlBuilder
 from tokenbook.ledger.sqlite import budget_rollups, daily_rollups, hourly_rollups
+from tokenbook.ledger.sqlite.checks import find_faults
 from tokenbook.ledger.sqlite.frozen_parts import SqliteFrozenParts
-from tokenbook.ledger.sqlite.inserts import insert_columns
+from tokenbook.ledger.sqlite.inserts import insert_columns, update_columns
+from tokenbook.ledger.sqlite.packed_rows import PACKED_COLUMNS, unpack
 from tokenbook.ledger.sqlite.reader import MIGRATIONS, SqliteReader
 from tokenbook.ledger.sqlite.sql import IN_LIST, SqliteBuilder
 from tokenbook.ledger.store import Store
 from tokenbook.ledger.upgrade import decode_record, upgrade_sqlite_rows
 from tokenbook.model.call import BILLED, Call
-from tokenbook.model.errors import count_text
 from tokenbook.model.matching import crowded_ids
 from tokenbook.model.merge import Pricer, Row
 from tokenbook.model.response_ids import CROWDED_ABOVE
@@ -58,12 +64,16 @@ _LOGGED = (
 )
 _REPRICE = ", ".join(RepriceEntry.__struct_fields__)
 _REPRICE_PLACES = ", ".join(f"?{n}" for n in range(1, len(RepriceEntry.__struct_fields__) + 1))
-# Which of some response ids are stored, and whether each is crowded.
+# Which of some response ids are stored, and in how many rows, up to one more than CROWDED_ABOVE.
 _STORED_RESPONSES = f"""
-    SELECT value, (
-        SELECT 1 FROM call_rows WHERE response_id = value AND creates LIMIT 1 OFFSET {CROWDED_ABOVE}
-    )
+    SELECT value, (SELECT count(*) FROM (
+        SELECT 1 FROM call_rows WHERE response_id = value LIMIT {CROWDED_ABOVE + 1}
+    ))
     FROM json_each(:value) WHERE EXISTS (SELECT 1 FROM call_rows WHERE response_id = value)"""
+_CROWDED_RESPONSES = f"""
+    SELECT value FROM json_each(:value) WHERE (
+        SELECT 1 FROM call_rows WHERE response_id = value AND creates LIMIT 1 OFFSET {CROWDED_ABOVE}
+    )"""
 # How many rows share a generation. See 0022_generations.sql.
 _GENERATION_ROWS = 8192
 _NEXT_GENERATION = "SELECT min(generation) FROM call_rows WHERE request_id IS NOT NULL"
@@ -74,7 +84,6 @@ _HAS_REQUEST_ID = f"""request_id = :value AND generation IN (
     ) SELECT number FROM every)"""
 # The keys under which a migration asks for work that it cannot do itself.
 _MERGE_AGAIN, _SUM_AGAIN = "merge again", "sum again"
-_ORPHANS = "SELECT count(*) FROM merged_records WHERE call_id NOT IN (SELECT id FROM call_rows)"
 
 
 class SpendLog:
@@ -194,6 +203,11 @@ def _bill_line(columns: tuple[Any, ...]) -> BillLine:
     return BillLine(**fields)
 
 
+def _list_of(numbers: Iterable[int]) -> dict[str, str]:
+    """Return the parameter of IN_LIST."""
+    return {"value": encode(list(numbers)).decode()}
+
+
 def _insert_sql(table: str, names: Sequence[str]) -> str:
     return f"INSERT INTO {table} ({', '.join(names)}) VALUES (:{', :'.join(names)})"
 
@@ -202,6 +216,9 @@ class SqliteStore(SqliteBills, SqliteFrozenParts, SqliteReader, Store):
     """The ledger in one SQLite file, which only one machine writes to."""
 
     is_shared = False
+    _ROW_COLUMNS = PACKED_COLUMNS
+    # Set while rows are replaced by others with the same daily and hourly totals.
+    _keeps_totals = False
 
     def __init__(self, path: Path, price: Pricer) -> None:
         super().__init__(path, MIGRATIONS, upgrade_sqlite_rows)
@@ -212,10 +229,35 @@ class SqliteStore(SqliteBills, SqliteFrozenParts, SqliteReader, Store):
     def spend_changes(self) -> SpendLog:
         return SpendLog(self.db)
 
+    def data_version(self) -> int:
+        return int(self.db.execute("PRAGMA data_version").fetchone()[0])
+
+    @contextmanager
+    def in_bulk(self) -> Iterator[None]:
+        set_buffers(self.db, times_usual=3)
+        try:
+            yield
+        finally:
+            set_buffers(self.db)
+
+    def replace_with_summaries(self, rows: list[Row], summaries: list[Row]) -> None:
+        self._keeps_totals = True
+        try:
+            self.replace_rows(rows, summaries)
+        finally:
+            self._keeps_totals = False
+
     def _write_rows(self, before: RelatedRows, after: dict[str, Row]) -> None:
-        same = {key for key, row in before.rows.items() if after.get(key) == row}
-        self._delete([row for key, row in before.rows.items() if key not in same])
-        self._insert([row for key, row in after.items() if key not in same])
+        old = {key: row for key, row in before.rows.items() if after.get(key) != row}
+        changed = [after[key] for key in old if key in after]
+        rowids = self._take_out(old.values()) if old else {}
+        if gone := [rowid for key, rowid in rowids.items() if key not in after]:
+            self.db.execute(f"DELETE FROM call_rows WHERE rowid {IN_LIST}", _list_of(gone))
+        if changed:
+            ids = [row.call.id for row in changed]
+            self._update([old[key] for key in ids], changed, [rowids[key] for key in ids])
+        if added := [row for key, row in after.items() if key not in before.rows]:
+            self._insert(added)
         records = records_of(after.values())
         links = sorted(stored_links(records, crowded_ids(records).union(before.crowded)))
         self.db.executemany("INSERT OR IGNORE INTO record_links VALUES (?, ?)", links)
@@ -231,19 +273,27 @@ class SqliteStore(SqliteBills, SqliteFrozenParts, SqliteReader, Store):
         return self._rows(_HAS_REQUEST_ID, request_id)
 
     def related_rows(self, records: Sequence[Call]) -> RelatedRows:
-        search = LinkSearch(self._read_links, self.fetch, self.sql_builder)
-        asked_ids, asked_responses = {record.id for record in records}, set[str | None]()
         # A replaced record may move from one response to another, so both are merged again.
-        rows = self.rows_containing(asked_ids)
+        return self._follow(records, self.rows_containing({record.id for record in records}))
+
+    def rows_around(self, rows: Collection[Row]) -> RelatedRows:
+        return self._follow((), {row.call.id: row for row in rows})
+
+    def _follow(self, records: Sequence[Call], rows: dict[str, Row]) -> RelatedRows:
+        """Add the rows that are related to the records, or to the rows that are known so far."""
+        search = LinkSearch(self._read_links, self.fetch, self.sql_builder)
+        asked_ids, asked_responses = set[str](), set[str | None]()
         new, crowded = [*records, *records_of(rows.values())], set[str]()
         while new:
             asked_ids.update([record.id for record in new])
             response_ids = {record.response_id for record in new} - asked_responses
             asked_responses |= response_ids
-            stored = dict(self.db.execute(_STORED_RESPONSES, {"value": json_list(response_ids)}))
-            crowded.update(each for each, is_crowded in stored.items() if is_crowded)
-            found = self._rows(f"response_id {IN_LIST}", json_list(stored.keys() - crowded))
-            found = {key: row for key, row in found.items() if key not in rows}
+            found = {}
+            if more := self._in_other_rows(response_ids, rows.values()):
+                asked = {"value": json_list(more)}
+                crowded.update(each for (each,) in self.db.execute(_CROWDED_RESPONSES, asked))
+                found = self._rows(f"response_id {IN_LIST}", json_list(more - crowded))
+                found = {key: row for key, row in found.items() if key not in rows}
             rows |= found
             # An id may become crowded with these very records. They then need evidence too.
             if filled := crowded_ids([*records, *records_of(rows.values())]) - crowded:
@@ -254,6 +304,12 @@ class SqliteStore(SqliteBills, SqliteFrozenParts, SqliteReader, Store):
                 rows |= found
             new = records_of(found.values())
         return RelatedRows(rows, crowded)
+
+    def _in_other_rows(self, response_ids: set[str | None], known: Iterable[Row]) -> set[str]:
+        """Return the response ids that are in other rows than these too, or may be crowded."""
+        counts = Counter([row.call.response_id for row in known])
+        stored = self.db.execute(_STORED_RESPONSES, {"value": json_list(response_ids)})
+        return {each for each, rows in stored if rows > CROWDED_ABOVE or rows > counts[each]}
 
     def _read_links(self, keys: Collection[str]) -> Iterable[Link]:
         sql = f"SELECT key, id FROM record_links WHERE key {IN_LIST}"
@@ -293,36 +349,51 @@ class SqliteStore(SqliteBills, SqliteFrozenParts, SqliteReader, Store):
         return self._select(builder, condition)
 
     def _row(self, columns: tuple[Any, ...]) -> Row:
-        return row_from(columns, self._merged_records)
+        return row_from(unpack(columns), self._merged_records)
+
+    def _calls_in_order(self, builder: SqlBuilder, condition: str) -> Iterator[Call]:
+        rows = self.fetch_ordered(PACKED_COLUMNS, builder, condition, None, backwards=False)
+        return map(from_columns, map(unpack, rows))
 
     def _merged_records(self, call_id: str) -> tuple[Call, ...]:
         sql = "SELECT record FROM merged_records WHERE call_id = ? ORDER BY rowid"
         return tuple(decode_record(record) for (record,) in self.db.execute(sql, (call_id,)))
 
-    def _delete(self, rows: list[Row]) -> None:
-        if not rows:
-            return
+    def _take_out(self, rows: Collection[Row]) -> dict[str, int]:
+        """Subtract rows from the rollups and delete their records. Return their rowids, by id."""
         ids = {"value": json_list([row.call.id for row in rows])}
-        self._count(-1, [row.call for row in rows], f"id {IN_LIST}", ids["value"], {})
-        self.db.execute(f"DELETE FROM call_rows WHERE id {IN_LIST}", ids)
+        rowids = dict(self.db.execute(f"SELECT id, rowid FROM call_rows WHERE id {IN_LIST}", ids))
+        listed = _list_of(rowids.values())["value"]
+        self._count(-1, [row.call for row in rows], f"rowid {IN_LIST}", listed, {})
         if any(len(row.records) > 1 for row in rows):
             self.db.execute(f"DELETE FROM merged_records WHERE call_id {IN_LIST}", ids)
+        return rowids
+
+    def _update(self, old: list[Row], new: list[Row], rowids: list[int]) -> None:
+        """Write only the columns that differ, which leaves most indexes alone."""
+        both = zip(COLUMN_NAMES, columns_of(old), columns_of(new), strict=True)
+        changed = {name: now for name, was, now in both if now != was or name in DERIVED_COLUMNS}
+        update_columns(self.db, "call_rows", changed, rowids)
+        self._take_in(new, f"rowid {IN_LIST}", _list_of(rowids)["value"], {})
 
     def _insert(self, rows: list[Row]) -> None:
-        if not rows:
-            return
         (last,) = self.db.execute("SELECT ifnull(max(rowid), 0) FROM call_rows").fetchone()
         columns = dict(zip(COLUMN_NAMES, columns_of(rows), strict=True))
         columns["generation"] = [last // _GENERATION_ROWS] * len(rows)
-        shared = insert_columns(self.db, "call_rows", columns)
-        merged = (row for row in rows if len(row.records) > 1)
+        self._take_in(rows, "rowid > :value", last, insert_columns(self.db, "call_rows", columns))
+
+    def _take_in(
+        self, rows: list[Row], condition: str, value: str | int, shared: Mapping[str, object]
+    ) -> None:
+        """Store the records and tombstones of rows that were just written, and count them."""
+        merged = [row for row in rows if len(row.records) > 1]
         records = [(each.id, row.call.id, encode(each)) for row in merged for each in row.records]
         self.db.executemany("INSERT INTO merged_records VALUES (?, ?, ?)", records)
         calls = [row.call for row in rows]
-        if any(columns["marks"]):
-            tombstones = sorted(each for call in calls for each in read_tombstones(call))
-            self.db.executemany("INSERT OR IGNORE INTO pruned_marks VALUES (?, ?)", tombstones)
-        self._count(1, calls, "rowid > :value", last, shared)
+        if tombstones := [each for call in calls if call.marks for each in read_tombstones(call)]:
+            marks, details = zip(*sorted(tombstones, key=itemgetter(0)), strict=True)
+            insert_columns(self.db, "pruned_marks", {"mark": marks, "detail": details}, "IGNORE")
+        self._count(1, calls, condition, value, shared)
 
     def _count(
         self,
@@ -333,15 +404,20 @@ class SqliteStore(SqliteBills, SqliteFrozenParts, SqliteReader, Store):
         shared: Mapping[str, object],
     ) -> None:
         """Update every rollup. `condition` must match exactly these calls' rows, given :value."""
-        daily_rollups.count_calls(self.db, sign, calls, condition, value, shared)
         budget_rollups.count_calls(self.db, sign, condition, value)
-        hourly_rollups.count_charges(self.db, sign, calls)
         hourly_rollups.count_slots(self.db, sign, calls)
         self.spend_changes.record(sign, condition, value)
+        if self._keeps_totals:
+            # Only what is assumed of an incomplete cost is worked out anew for a summary.
+            calls = [call for call in calls if call.cost_status != "priced"]
+            condition += " AND cost_status != 'priced'"
+        if calls:
+            daily_rollups.count_calls(self.db, sign, calls, condition, value, shared)
+            hourly_rollups.count_charges(self.db, sign, calls)
 
     def find_tombstones(self, hashes: Collection[int]) -> set[Tombstone]:
         sql = f"SELECT mark, detail FROM pruned_marks WHERE mark {IN_LIST}"
-        return set(self.db.execute(sql, {"value": encode(list(hashes)).decode()}))
+        return set(self.db.execute(sql, _list_of(hashes)))
 
     def purge(self, is_unwanted: Callable[[str], bool] | None) -> None:
         with self.writing():
@@ -389,23 +465,13 @@ class SqliteStore(SqliteBills, SqliteFrozenParts, SqliteReader, Store):
         )
 
     def faults(self) -> list[str]:
-        # Use one snapshot, so that calls which arrive meanwhile cannot look like a fault.
-        with self.reading():
-            damage = [text for (text,) in self.db.execute("PRAGMA integrity_check(5)")]
-            if damage != ["ok"]:
-                return [f"SQLite reports damage: {text}" for text in damage]
-            wrong, unbalanced = hourly_rollups.check(self.db)
-            wrong = daily_rollups.check(self.db) + budget_rollups.check(self.db) + wrong
-            faults = [f"The totals in {table} {ROLLUP_MISMATCH}." for table in wrong]
-            if unbalanced:
-                faults.append(UNBALANCED_CALLS.format(count_text(unbalanced)))
-            if orphans := self.db.execute(_ORPHANS).fetchone()[0]:
-                faults.append(f"{orphans:,} merged records have lost their call.")
-            if not faults and self._columns_path.exists():
+        faults = find_faults(self.db, self._path)
+        if not faults and self._columns_path.exists():
+            with self.reading():
                 blocks = hourly_rollups.time_blocks(self.db, Query())
                 if not self._columns.cache.agrees_with_ledger(blocks):
                     faults.append(f"The columns in {self._columns_path.name} {ROLLUP_MISMATCH}.")
-            return faults
+        return faults
 
     def _clear_column_cache(self) -> None:
         if self._columns_path.exists():
