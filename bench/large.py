@@ -152,9 +152,7 @@ def growth(folder, kept, calls=USUAL):
             ledgers.add_bills(context.store)
         with (home / "tokenbook.toml").open("a") as settings:
             settings.write(_NEW_PRICE)
-    print(
-        f"| Time (CPU), peak memory | {calls:,} calls | {10 * calls:,} calls | Times the CPU |"
-    )
+    print(f"| Time (CPU), peak memory | {calls:,} calls | {10 * calls:,} calls | Times the CPU |")
     print("| --- | ---: | ---: | ---: |")
     for name in COMMANDS:
         figures = []
