@@ -76,9 +76,6 @@ class LiveCall:
     # What its limits had left when it was admitted, and its latest result.
     remaining: Sequence[Remaining] = ()
     result: Call | None = None
-    growing_hold: "GrowingHold | None" = None
-    # Set when a limit has ended the stream. Close its connection, and pass on nothing more.
-    stopped: StreamStop | None = None
     _last_chunk = b""
 
     def __init__(
@@ -92,6 +89,9 @@ class LiveCall:
         """`settle` replaces the call's budget hold with its cost, and is given each result."""
         self.id, self.meter, self.output_cap = start.id, meter, start.output_cap
         self._journal, self._book, self._start, self._settle = journal, book, start, settle
+        self.growing_hold: GrowingHold | None = None
+        # Set when a limit has ended the stream. Close its connection, and pass on nothing more.
+        self.stopped: StreamStop | None = None
         self._revision = FIRST_RESULT
         self._recorded: tuple[UsageResult, str | None] | None = None
         self._events_seen = 0

@@ -30,6 +30,8 @@ KEPT_MS = 30 * DAY_MS
 FIRST_MEASURED, MEASURED_EVERY = 3, 24
 # How long a call waits for the ledger, and how long the ledger's answer is used.
 WAIT_SECONDS, FRESH_SECONDS = 0.25, 300
+# A busy model's samples are this far apart, after a burst that takes up this much time in advance.
+_SAMPLE_GAP_SECONDS, _SAMPLE_BURST_SECONDS = 0.5, 10
 _MAX_MODELS = 500
 _FIRST_STORED_GUESS = 2000
 
@@ -41,6 +43,9 @@ class _Model:
 
     def __init__(self) -> None:
         self.own: deque[Call] = deque(maxlen=KEPT_CALLS)
+        # The latest measured calls, which a busy model's others would push out.
+        self.measured: deque[Call] = deque(maxlen=KEPT_CALLS // MEASURED_EVERY)
+        self.sample_at = float("-inf")
         self.stored: list[Call] = []
         self.count = 0
         self.stored_guess = 0
@@ -59,13 +64,23 @@ class RecentCalls:
         """Count a complete call, and return whether to compare its counts with its size."""
         model = self._model(call.provider, undated_name(call.model or ""))
         model.count += 1
-        return model.count <= FIRST_MEASURED or model.count % MEASURED_EVERY == 0
+        if model.count > FIRST_MEASURED and model.count % MEASURED_EVERY:
+            return False
+        if self._before_ms is None:  # An import must not depend on its own speed.
+            if (now := monotonic()) < model.sample_at:
+                return False
+            model.sample_at = max(model.sample_at, now - _SAMPLE_BURST_SECONDS)
+            model.sample_at += _SAMPLE_GAP_SECONDS
+        return True
 
     def add(self, call: Call, asked_model: str | None) -> None:
         """Remember a complete call, also by the name that a call with no response would have."""
         if self._before_ms is None:
             for name in {undated_name(call.model or ""), undated_name(asked_model or "")}:
-                self._model(call.provider, name).own.append(call)
+                model = self._model(call.provider, name)
+                model.own.append(call)
+                if call.likely_basis and not call.client_reported:
+                    model.measured.append(call)
 
     def history(self, book: PriceBook, call: Call) -> ModelHistory:
         name = undated_name(call.model or "")
@@ -82,7 +97,9 @@ class RecentCalls:
         calls = {each.id: each for each in (*model.stored, *model.own.copy())}.values()
         # What one key's holder reports must not lower the estimates of another's calls.
         trusted = [each for each in calls if not each.client_reported or each.key == call.key]
-        return ModelHistory(trusted[-KEPT_CALLS:])
+        latest = {each.id: each for each in trusted[-KEPT_CALLS:]}
+        older = [each for each in model.measured.copy() if each.id not in latest]
+        return ModelHistory([*older, *latest.values()])
 
     def stored_tokens(self, book: PriceBook, history: ModelHistory, response_id: str) -> int | None:
         """Return the size of the conversation that a response ended, or of a stored cache."""

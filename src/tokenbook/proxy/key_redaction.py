@@ -43,32 +43,24 @@ def redact_error_response(
 
 
 class KeyRedactingListener:
-    """Buffers an error response and passes it on redacted. Other responses stream through."""
+    """Buffers an error response and passes it on redacted."""
 
     def __init__(self, listener: ResponseListener, key: str) -> None:
         self._listener, self._key, self.fail = listener, key, listener.fail
-        self._error: ResponseHead | None = None
         self._body = bytearray()
 
     def response_started(self, head: ResponseHead) -> None:
-        if head.status >= 300:
-            self._error = head
-        else:
-            self._listener.response_started(head)
+        self._head = head
 
     def response_data(self, data: bytes) -> None:
-        if self._error is None:
-            self._listener.response_data(data)
-        elif len(self._body) + len(data) < MAX_ERROR_BYTES:
+        if len(self._body) + len(data) < MAX_ERROR_BYTES:
             self._body += data
         else:
             self.response_ended(data, is_broken=False)
 
     def response_ended(self, data: bytes, is_broken: bool) -> None:
-        if error := self._error:
-            body = bytes(self._body) + data
-            headers, data = redact_error_response(error.headers, body, self._key)
-            reason = redact_key(error.reason.encode(), self._key).decode()
-            self._listener.response_started(ResponseHead(error.status, reason, headers, True))
-            is_broken = False
-        self._listener.response_ended(data, is_broken)
+        head = self._head
+        headers, data = redact_error_response(head.headers, bytes(self._body) + data, self._key)
+        reason = redact_key(head.reason.encode(), self._key).decode()
+        self._listener.response_started(ResponseHead(head.status, reason, headers, True))
+        self._listener.response_ended(data, False)

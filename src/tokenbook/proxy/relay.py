@@ -16,7 +16,6 @@ from tokenbook.proxy.http.client import ResponseHead
 from tokenbook.proxy.http.exchange import Exchange
 from tokenbook.proxy.http.memory import UNCOUNTED_BYTES, BodyMemory, Claim
 from tokenbook.proxy.http.messages import drop_hop_by_hop_headers
-from tokenbook.proxy.key_redaction import KeyRedactingListener
 from tokenbook.proxy.sender import Sender
 from tokenbook.proxy.upstream import Upstream
 from tokenbook.translate.routing import stream_headers, whole_response
@@ -38,11 +37,6 @@ class Relay:
 
     # The error format that the caller expects, if it is not the provider's.
     error_shape: str | None = None
-    # The body so far, while the response is being delayed until the call's cost is known.
-    _delayed: bytearray | None = None
-    # The memory of a large response that is held whole, and the bytes until it is next checked.
-    _claim: Claim | None = None
-    _unchecked_bytes = _MEMORY_CHECK_BYTES
 
     def __init__(
         self,
@@ -63,6 +57,11 @@ class Relay:
         self._running, self._expects_stream = running, expects_stream
         self._head: ResponseHead | None = None
         self._deadline: asyncio.TimerHandle | None = None
+        # The body so far, while the response is being delayed until the call's cost is known.
+        self._delayed: bytearray | None = None
+        # The memory of a large response that is held whole, and the bytes until it is next checked.
+        self._claim: Claim | None = None
+        self._unchecked_bytes = _MEMORY_CHECK_BYTES
 
     def start(self, sender: Sender, memory: BodyMemory, provider_key: str | None) -> None:
         self.sender, self._memory = sender, memory
@@ -70,7 +69,7 @@ class Relay:
         self._exchange.watcher = self
         if not self._exchange.connection.is_writable:
             self._update_reading()
-        sender.start(self, KeyRedactingListener(self, provider_key) if provider_key else self)
+        sender.start(self, provider_key)
 
     def caller_writable(self, is_writable: bool) -> None:
         self._update_reading()

@@ -12,6 +12,7 @@ from tokenbook.proxy.http.client import ResponseHead, ResponseListener, Upstream
 from tokenbook.proxy.http.exchange import Exchange
 from tokenbook.proxy.http.memory import Claim
 from tokenbook.proxy.http.sockets import undelivered_bytes
+from tokenbook.proxy.key_redaction import KeyRedactingListener
 from tokenbook.proxy.redirects import REDIRECT_STATUSES, Hop, keeps_origin
 from tokenbook.proxy.upstream import Upstream, describe_connection_error
 
@@ -19,23 +20,21 @@ from tokenbook.proxy.upstream import Upstream, describe_connection_error
 _SEE_RESULT = (302, 303)
 
 
-class SenderOwner(Protocol):
-    """Is told when no response will come."""
+class SenderOwner(ResponseListener, Protocol):
+    """Is given the final response, or told that none will come."""
 
     def send_failed(self, error: Rejection) -> None: ...
 
-    def fail(self) -> None: ...
-
 
 class Sender:
-    """Listens to the connection until the final response begins, and then hands it to a listener.
+    """Listens to the connection until the final response begins, and then hands it to its owner.
 
     The body is kept until then, for a redirect, or in case the host turns out not to have got it.
     """
 
     __slots__ = (
         "_body", "_claim", "_connecting", "_exchange", "_head", "_headers", "_hop", "_host",
-        "_is_call", "_is_paused", "_is_unanswered", "_listener", "_owner", "_path", "_upstream",
+        "_is_call", "_is_paused", "_is_unanswered", "_key", "_owner", "_path", "_upstream",
         "_was_delivered", "_was_resent", "connection", "may_have_run",
     )  # fmt: skip
 
@@ -74,8 +73,9 @@ class Sender:
         connection = self.connection
         return (connection.reads, undelivered_bytes(connection.transport)) if connection else None
 
-    def start(self, owner: SenderOwner, listener: ResponseListener) -> None:
-        self._owner, self._listener, self._is_unanswered = owner, listener, True
+    def start(self, owner: SenderOwner, provider_key: str | None) -> None:
+        """`provider_key` is removed from an error response."""
+        self._owner, self._key, self._is_unanswered = owner, provider_key, True
         self._upstream.unanswered += 1
         if claim := self._exchange.claim:
             self._claim, self._exchange.claim = claim, None
@@ -138,7 +138,7 @@ class Sender:
     def _stop_sending(self) -> None:
         self._is_unanswered, self._body = False, None
         self._upstream.unanswered -= 1
-        del self._owner, self._listener  # They refer to this object in turn.
+        del self._owner  # It refers to this object in turn.
         if self._claim:
             self._claim.release()
         if self._connecting:
@@ -159,7 +159,10 @@ class Sender:
         if head.status in REDIRECT_STATUSES and "location" in head.headers and self._follow(head):
             return
         assert self.connection is not None
-        listener = self.connection.listener = self._listener
+        listener: ResponseListener = self._owner
+        if self._key and head.status >= 300:
+            listener = KeyRedactingListener(listener, self._key)
+        self.connection.listener = listener
         self._stop_sending()
         listener.response_started(head)
 

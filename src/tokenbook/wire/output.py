@@ -36,7 +36,8 @@ class OutputFields(msgspec.Struct, frozen=True, kw_only=True, dict=True):
     """Where a format has its output. Each is a pattern for what lies between a quote and a value.
 
     A quote inside a string is escaped, so only the response's own structure can match. The defaults
-    fit every API's whole responses and most streams, because their keys do not conflict.
+    fit every API's whole responses and most streams, because their keys do not conflict. Every
+    pattern begins with a lower-case letter.
     """
 
     # These are followed by a string.
@@ -63,7 +64,8 @@ class OutputFields(msgspec.Struct, frozen=True, kw_only=True, dict=True):
         strings = self.audio, self.reasoning, self.tool_name, self.answer
         found = "|".join(f'(?:{prefix})"({_TEXT})' for prefix in strings)
         nested = f"(?:{self.skipped}|({self.arguments})|({self.fetched}))({_nested(8)})"
-        return re.compile(f'"(?:({self.search})|{found}|{nested})'.encode())
+        # Most quotes end a string, and the lookahead spares trying each key on those.
+        return re.compile(f'"(?=[a-z])(?:({self.search})|{found}|{nested})'.encode())
 
 
 COMMON_FIELDS = OutputFields()
@@ -73,10 +75,12 @@ class _TextCount:
     """The tokens of a text that arrives in pieces."""
 
     def __init__(self) -> None:
-        self._hundredths = self._pieces = 0
+        self.tokens = self._hundredths = self._pieces = 0
         self._unfinished = b" "
 
     def add(self, pieces: list[bytes]) -> None:
+        if not pieces:
+            return
         self._pieces += len(pieces)
         text = self._unfinished + unescaped(b"".join(pieces))
         # The last word is kept back, so that the count does not depend on where the pieces end.
@@ -84,11 +88,9 @@ class _TextCount:
         cut = len(text) if cut < 0 else cut
         self._hundredths += token_hundredths(text[:cut])
         self._unfinished = text[cut:]
-
-    @property
-    def tokens(self) -> int:
+        hundredths = self._hundredths + token_hundredths(self._unfinished)
         # A provider never sends less than a token at a time.
-        return max(-(-(self._hundredths + token_hundredths(self._unfinished)) // 100), self._pieces)
+        self.tokens = max(-(-hundredths // 100), self._pieces)
 
 
 class ShownOutput(msgspec.Struct, frozen=True, gc=False):
@@ -110,15 +112,14 @@ class ShownOutput(msgspec.Struct, frozen=True, gc=False):
 class OutputMeasure:
     """A running measure of one response's output."""
 
-    # The size of all the events so far. No event shows more tokens than it has bytes.
-    event_bytes = 0
-    _measure_at = _BUFFER_BYTES
     _texts: tuple[_TextCount, _TextCount] | None = None
     _audio_characters = _fetched_characters = _searches = _tool_calls = 0
 
     def __init__(self, fields: OutputFields) -> None:
         self.fields = fields
         self._unmeasured: list[bytes] = []
+        # The size of all the events so far. No event shows more tokens than it has bytes.
+        self.event_bytes, self._measure_at = 0, _BUFFER_BYTES
 
     def add(self, events: bytes) -> None:
         """Take whole events. This runs on every chunk."""

@@ -84,7 +84,7 @@ class UpstreamConnection(HttpConnection):
         self._request_size = len(head) + len(body)
         self._has_large_body = len(body) > messages.SMALL_BYTES
         if self._has_large_body:  # Avoid copying a large body just to join it to the head.
-            self.transport.writelines((head, body))
+            self.writes.soon(self.transport, (head, body))
         else:
             self.writes.soon(self.transport, head + body)
 

@@ -12,6 +12,8 @@ MAX_HEADER_BYTES = 2**16
 MAX_HEAD_BYTES = 2**20
 _TOO_LARGE = "the headers are too many or too long"
 
+_Data = bytes | tuple[bytes, ...]
+
 # These headers describe one connection, so a proxy must not forward them.
 HOP_BY_HOP_HEADERS = frozenset({
     "connection", "keep-alive", "proxy-authenticate", "proxy-authorization", "proxy-connection",
@@ -60,7 +62,7 @@ class WriteBatcher:
 
     def __init__(self) -> None:
         self._call_soon = asyncio.get_running_loop().call_soon
-        self._pending: list[tuple[asyncio.Transport, bytes]] = []
+        self._pending: list[tuple[asyncio.Transport, _Data]] = []
         self._prerequisite: Callable[[], None] | None = None
 
     def before_next_write(self, callback: Callable[[], None]) -> None:
@@ -69,8 +71,9 @@ class WriteBatcher:
             self._call_soon(self.flush)
         self._prerequisite = callback
 
-    def soon(self, transport: asyncio.Transport, data: bytes) -> None:
-        if len(data) > SMALL_BYTES:
+    def soon(self, transport: asyncio.Transport, data: _Data) -> None:
+        """Parts are delayed whatever their size."""
+        if type(data) is bytes and len(data) > SMALL_BYTES:
             self.now(transport, data)
             return
         if not (self._pending or self._prerequisite):
@@ -98,8 +101,12 @@ class WriteBatcher:
                 prerequisite()
         finally:
             for transport, data in pending:
-                if not transport.is_closing():
+                if transport.is_closing():
+                    continue
+                if isinstance(data, bytes):
                     transport.write(data)
+                else:
+                    transport.writelines(data)
 
 
 class HttpConnection(asyncio.Protocol):
