@@ -9,6 +9,7 @@ from bench import (
     automatic_tags,
     bodies,
     budgets,
+    clickhouse,
     cloud_bills,
     history,
     imports,
@@ -53,6 +54,7 @@ PARTS = {
     "status": lambda _: status.run(servers.PEER_ENVIRONMENTS / "ledgers"),
     "month": lambda _: month_end.run(servers.PEER_ENVIRONMENTS / "ledgers"),
     "whatif": lambda _: whatif.run(servers.PEER_ENVIRONMENTS / "ledgers"),
+    "clickhouse": lambda _: clickhouse.run(servers.PEER_ENVIRONMENTS / "ledgers"),
     # Its ledgers take 8 GB and long to build, so they are kept.
     "large": lambda _: large.reports(servers.PEER_ENVIRONMENTS / "ledgers"),
     "growth": lambda folder: large.growth(folder, servers.PEER_ENVIRONMENTS / "ledgers"),

@@ -133,7 +133,7 @@ class CallReader(ABC):
         """Return what budgets count, with what is assumed, skipping the ids in `without`."""
         measures = SPEND_SUMS if unit == USD else (unit,)
         if without:
-            groups = self._scan_sums(query, measures, without)
+            groups = self._sums_without(query, measures, without)
         else:
             groups = self._budget_sums(query, measures)
         if unit != USD:
@@ -152,6 +152,9 @@ class CallReader(ABC):
             return {key: (count, 0, 0) for key, count in self.spend(query, unit=unit).items()}
         sums = self._budget_sums(query, ("tokens", "assumed_tokens")).items()
         return {key: (tokens - assumed, assumed, 0) for key, (tokens, assumed) in sums}
+
+    def _sums_without(self, query: Query, measures: Sequence[str], ids: Collection[str]) -> Sums:
+        return self._scan_sums(query, measures, ids)
 
     def _budget_sums(self, query: Query, measures: Sequence[str]) -> Sums:
         """Like `sums`, but with the measures and the dimensions that only budgets use, too."""

@@ -178,6 +178,16 @@ def test_a_price_that_a_merge_worked_out_is_kept(tmp_path, url):
         assert costs(store) == {"job": 7}
 
 
+def test_a_log_whose_billing_a_response_overrules_is_merged_in_the_end(tmp_path, url):
+    seen = finished("seen", "reply", 50, usage_status="partial", billing="subscription")
+    with ledger_at(tmp_path, url) as store:
+        add(store, [finished("logged", "reply", retold=True)])
+        add(store, [seen])
+        assert [(c.billing, c.input_tokens) for c in store.calls(Query())] == [
+            ("subscription", 100)
+        ]
+
+
 def test_a_prune_that_dies_between_its_inserts_loses_and_doubles_nothing(home, url, before_insert):
     use_store(home, url)
     records = [finished(f"c{n}", f"r{n}", time_ms=NOON + n) for n in range(5)]

@@ -6,10 +6,13 @@ rows: the writer that inserts last sees the whole family, so its rows win. A fam
 when its response id becomes crowded, and each part then gets a version above any size.
 """
 
+import secrets
 from collections.abc import Collection, Iterable, Iterator
 from datetime import UTC
 from typing import Any
 from weakref import WeakKeyDictionary
+
+from msgspec.structs import replace
 
 from tokenbook.ledger.clickhouse.client import QUERY_SECONDS, ClickHouseClient
 from tokenbook.ledger.clickhouse.entries import (
@@ -34,7 +37,7 @@ from tokenbook.model.call import Call
 from tokenbook.model.merge import Pricer, Row, merge
 from tokenbook.model.response_ids import CROWDED_ABOVE
 
-_ROW_COLUMNS = (*COLUMN_NAMES, "records", "version", "is_deleted")
+_ROW_COLUMNS = (*COLUMN_NAMES, "records", "version", "is_deleted", "stamp")
 _DERIVED_AT_ONCE = 50_000
 _CROWDED_VERSION = 2**32
 # Starts the key of records that a link has related, which is never crowded.
@@ -231,6 +234,7 @@ def derive_rows(
     `inserted` has the records that were just stored, which may be those of an undone import.
     """
     stored_links: set[Link] = set()
+    stored_prices: set[bytes] = set()
     while True:
         related = RelatedEntries(client, ids, (), response_ids)
         rows, links = related.rows(price), related.links_of_crowded() - stored_links
@@ -241,24 +245,38 @@ def derive_rows(
         if needed:
             insert_entries(client, needed)
         # If the merge repriced a record, store it, or a later merge would use later rates.
-        elif priced_again := list(related.entries_to_store(records_of(rows))):
-            insert_entries(client, priced_again)
+        elif priced := list(_new_prices(related, rows, stored_prices)):
+            insert_entries(client, priced)
         else:
             _write_rows(client, related, rows)
             if not related.is_overtaken():
                 return
 
 
+def _new_prices(
+    related: RelatedEntries, rows: list[Row], seen: set[bytes]
+) -> Iterator[StoredEntry]:
+    """Yield entries for the records that the merge has repriced, but only once for each result.
+
+    A log's record whose billing is overruled is repriced by every merge, as its first claim stays.
+    """
+    for record in records_of(rows):
+        if entries := [*related.entries_to_store([record])]:
+            result = encode(replace(record, repriced=0))
+            yield from () if result in seen else entries
+            seen.add(result)
+
+
 def _write_rows(client: ClickHouseClient, related: RelatedEntries, rows: list[Row]) -> None:
-    versions = related.versions()
+    versions, stamp = related.versions(), secrets.randbits(64)
     live = {(row.call.time_ms, row.call.id) for row in rows}
     written = []
     for row, *columns in zip(rows, *columns_of(rows), strict=True):
         records = encode(row.records).decode() if len(row.records) > 1 else ""
-        written.append([*columns, records, versions[row.call.id], 0])
+        written.append([*columns, records, versions[row.call.id], 0, stamp])
     for request, times in related.times.items():
         deleted = (time_ms for time_ms in times if (time_ms, request) not in live)
-        written += [_deleted_row(time_ms, request, versions[request]) for time_ms in deleted]
+        written += [[*_deleted_row(ms, request, versions[request]), stamp] for ms in deleted]
     client.insert("call_rows", _ROW_COLUMNS, written)
 
 

@@ -1,4 +1,4 @@
-"""Replaces rows permanently, and checks that rows agree with the records they are derived from.
+"""Replaces rows permanently, and checks rows and rollups against what they are derived from.
 
 ClickHouse has no transactions, so a replacement takes two inserts. The first voids the old records,
 adds the new ones, and notes their ids as unfinished. The second writes their rows. After a crash
@@ -12,7 +12,7 @@ from contextlib import contextmanager
 
 import msgspec
 
-from tokenbook.ledger.clickhouse import derivation, entries
+from tokenbook.ledger.clickhouse import derivation, entries, rollups
 from tokenbook.ledger.clickhouse.client import QUERY_SECONDS, ClickHouseClient
 from tokenbook.ledger.clickhouse.sql import literal
 from tokenbook.ledger.reader import ROLLUP_MISMATCH, UNBALANCED_CALLS
@@ -47,7 +47,10 @@ def find_faults(client: ClickHouseClient) -> list[str]:
     sql = f"SELECT countIf(entries > 0), countIf(entries = 0) FROM ({_mismatched_sql()})"
     ((behind, orphaned),) = client.fetch(sql, LONG_SECONDS)
     ((unbalanced,),) = client.fetch(_COUNT_UNBALANCED, LONG_SECONDS)
+    wrong = sum(len(rollup.wrong_blocks()) for rollup in rollups.all_rollups(client))
+    periods = "1 day or hour" if wrong == 1 else f"{wrong:,} days or hours"
     faults = {
+        f"The stored sums of {periods} {ROLLUP_MISMATCH}.": wrong,
         f"The totals {ROLLUP_MISMATCH}: {behind:,} have records that their rows lack.": behind,
         f"The records of {count_text(orphaned)} are lost.": orphaned,
         UNBALANCED_CALLS.format(count_text(unbalanced)): unbalanced,
@@ -59,6 +62,7 @@ def repair(client: ClickHouseClient, price: Pricer) -> None:
     finish_replacements(client, price)
     sql = f"SELECT id FROM ({_mismatched_sql()}) WHERE entries > 0"
     derivation.derive_selected(client, price, sql, "id", LONG_SECONDS)
+    client.command("TRUNCATE TABLE rollups")
 
 
 def replace_rows(

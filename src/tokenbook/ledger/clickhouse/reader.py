@@ -1,30 +1,31 @@
-"""Answers each query by scanning the rows of its period."""
+"""Answers sums from rollups where it can, and all else by scanning the rows of the period."""
 
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import UTC, tzinfo
 from decimal import Decimal
 from typing import Any
 
 from tokenbook.ledger.clickhouse.client import ClickHouseClient
-from tokenbook.ledger.clickhouse.sql import LATEST_ROWS, ClickHouseBuilder, integers
+from tokenbook.ledger.clickhouse.hours import Span, read_hours
+from tokenbook.ledger.clickhouse.rollup_reader import RollupReader, may_use_rollups
+from tokenbook.ledger.clickhouse.sql import LATEST_ROWS, ClickHouseBuilder, among, integers
 from tokenbook.ledger.orders import ORDER_FIELDS, SessionOrder
 from tokenbook.ledger.query import TOTALS, Group, Query, Timings, Totals, top_groups
 from tokenbook.ledger.reader import RANKS, CallReader, ChargeSum, SessionTotals, Sums
 from tokenbook.ledger.sql import WEIGHT, SqlBuilder
-from tokenbook.model.periods import HOUR_MS
 from tokenbook.model.usage import STANDARD_TIER
 
 PAGE_ROWS = 20_000
-# This must match the projection `hour_marks`.
-_HOUR = f"intDiv(time_ms, {HOUR_MS})"
 
 
 class ClickHouseReader(CallReader):
     """The reading half of `ClickHouseStore`."""
 
+    # Both are set inside `reading`.
     _last_insert: int | None = None
+    _rollups: RollupReader | None = None
 
     @property
     @abstractmethod
@@ -42,14 +43,17 @@ class ClickHouseReader(CallReader):
         if self._last_insert is not None:
             yield
             return
+        # First, so that a block which is later seen to have held is of the pinned moment too.
+        rollups = RollupReader(self._client)
         ((self._last_insert,),) = self._client.fetch(
             "SELECT max(max_block_number) FROM system.parts "
             "WHERE database = currentDatabase() AND table = 'call_rows' AND active"
         )
+        self._rollups = rollups
         try:
             yield
         finally:
-            self._last_insert = None
+            self._last_insert = self._rollups = None
 
     def fetch_ordered(
         self, columns: str, builder: SqlBuilder, condition: str, limit: int | None, backwards: bool
@@ -76,17 +80,34 @@ class ClickHouseReader(CallReader):
             size = min(4 * size, PAGE_ROWS) if rows else 2 * size
 
     def sums(self, query: Query, measures: Sequence[str]) -> Sums:
+        return self._sums_without(query, measures, ())
+
+    _budget_sums = sums
+
+    def _sums_without(self, query: Query, measures: Sequence[str], ids: Collection[str]) -> Sums:
         # Order by group, so that ties in a report are always broken the same way.
-        builder, places = self.sql_builder(query.zone), range(1, len(query.by) + 1)
-        order = ", ".join(f"{place} NULLS FIRST" for place in places)
-        sql = f"{builder.sums(query, measures)} {order and f'ORDER BY {order}'}"
-        return self._fetch_sums(sql, builder, len(query.by))
+        order = ", ".join(f"{place} NULLS FIRST" for place in range(1, len(query.by) + 1))
+        return self._sums(query, measures, lambda _: order and f"ORDER BY {order}", ids)
+
+    def _sums(
+        self,
+        query: Query,
+        measures: Sequence[str],
+        ending: Callable[[ClickHouseBuilder], str],
+        without: Collection[str] = (),
+    ) -> Sums:
+        def ask(builder: ClickHouseBuilder) -> Sums:
+            sql = builder.sums(query, measures, f"id NOT {among(without)}" if without else "1")
+            return self._fetch_sums(f"{sql} {ending(builder)}", builder, len(query.by))
+
+        if not may_use_rollups(query):
+            return ask(self.sql_builder(query.zone))
+        rollups = self._rollups or RollupReader(self._client, Span(*query.span_ms))
+        return rollups.answer(query, ask, self.zone, self._last_insert, without)
 
     def top(self, query: Query, limit: int, order: str = "cost_nanos") -> dict[Group, Totals]:
-        builder = self.sql_builder(query.zone)
-        keys = map(builder.measure, (order, "subscription_nanos"))
-        sql = f"{builder.sums(query, TOTALS)} {_top_clause(keys, limit)}"
-        rows = self._fetch_sums(sql, builder, len(query.by))
+        keys = order, "subscription_nanos"
+        rows = self._sums(query, TOTALS, lambda sql: _top_clause(map(sql.measure, keys), limit))
         return top_groups({group: Totals(*sums) for group, sums in rows.items()}, limit, order)
 
     def percentiles(self, query: Query, ranks: Sequence[int] = RANKS) -> dict[Group, Timings]:
@@ -144,13 +165,8 @@ class ClickHouseReader(CallReader):
         return self._fetch_sums(f"{sql} {ending}", builder, len(query.by))
 
     def hour_versions(self, start_ms: int, end_ms: int) -> dict[int, int]:
-        # This covers old row versions too, so it may also change when ClickHouse drops one.
-        first, end = start_ms // HOUR_MS, -(-end_ms // HOUR_MS)
-        rows = self._client.fetch(
-            f"SELECT {_HOUR}, sum(cityHash64(id, time_ms, version)) FROM call_rows "
-            f"WHERE {_HOUR} >= {first:d} AND {_HOUR} < {end:d} GROUP BY {_HOUR}"
-        )
-        return {hour: digest >> 8 for hour, digest in rows}
+        hours = read_hours(self._client, Span(start_ms, end_ms))
+        return {hour: state.version >> 8 for hour, state in hours.items()}
 
 
 def _top_clause(keys: Iterable[str], limit: int) -> str:

@@ -82,7 +82,10 @@ class ClickHouseBuilder(SqlBuilder):
 
     def measure(self, name: str) -> str:
         is_amount = name in BUDGET_COUNTS or name.endswith(("_nanos", "_tokens", "_ms"))
-        return super().measure(name) if is_amount else f"sum({PER_CALL[name]})"
+        return self.total(self._per_row(name)) if is_amount else f"sum({self._per_row(name)})"
+
+    def _per_row(self, measure: str) -> str:
+        return BUDGET_COUNTS.get(measure) or PER_CALL[measure]
 
     def total(self, value: str) -> str:
         return f"accurateCast(ifnull(sum(toInt128({value})), 0), 'Int64')"

@@ -7,6 +7,7 @@ from contextlib import nullcontext
 from datetime import tzinfo
 from functools import partial
 from pathlib import Path
+from time import monotonic
 from typing import Any
 
 import msgspec
@@ -15,7 +16,7 @@ from tokenbook.config.service_url import ServiceUrl
 from tokenbook.config.settings import load_zone
 from tokenbook.ledger import location
 from tokenbook.ledger.bills import apply_bills, bill_type
-from tokenbook.ledger.clickhouse import entries, maintenance
+from tokenbook.ledger.clickhouse import entries, maintenance, rollups
 from tokenbook.ledger.clickhouse.changes import SharedChangeLog
 from tokenbook.ledger.clickhouse.client import ClickHouseClient
 from tokenbook.ledger.clickhouse.derivation import (
@@ -25,6 +26,7 @@ from tokenbook.ledger.clickhouse.derivation import (
     upgrade_rows,
 )
 from tokenbook.ledger.clickhouse.frozen_parts import ClickHouseFrozenParts
+from tokenbook.ledger.clickhouse.rollup_reader import RollupReader
 from tokenbook.ledger.clickhouse.sql import literal
 from tokenbook.ledger.database import overwrite_deleted, transaction
 from tokenbook.ledger.imports import IMPORT_TABLES, RecordRemoval
@@ -39,6 +41,7 @@ from tokenbook.providers.bills import Bill
 
 _BILL_COLUMNS = ("number", "lot", "provider", "account", "start_ms", "end_ms", "bill", "is_deleted")
 _DELETED_BILL = ("", "", 0, 0, "", 1)
+_ROLLUP_PAUSE_SECONDS = 60
 _BILL, _encode = msgspec.json.Decoder(Bill), msgspec.json.encode
 
 
@@ -52,6 +55,7 @@ class ClickHouseStore(ClickHouseFrozenParts, Store):
         self.price, self._home, self._zone = price, home, "UTC"
         self._unchecked_client = ClickHouseClient(service)
         self._ledger_id: str | None = None
+        self._next_rollup_step = monotonic() + _ROLLUP_PAUSE_SECONDS
         self._changes: SharedChangeLog | None = None
         if not location.location_of(home):
             location.require_no_local_ledger(home, service)
@@ -75,6 +79,13 @@ class ClickHouseStore(ClickHouseFrozenParts, Store):
 
     def set_zone(self, zone: str) -> None:
         self._zone = zone
+
+    def keep_budget_totals(self, groupings: Collection[tuple[str, ...]]) -> None:
+        """A budget's own sums build what they need. This serves users who may only read."""
+        if (began := monotonic()) >= self._next_rollup_step:
+            self._next_rollup_step = began + _ROLLUP_PAUSE_SECONDS
+            if RollupReader(self._client).build_some(self.zone):
+                self._next_rollup_step = monotonic() + 5 * (monotonic() - began)
 
     def _check_location(self) -> None:
         """Check what needs no server. The ledger's id is checked when the server is next used."""
@@ -186,6 +197,7 @@ class ClickHouseStore(ClickHouseFrozenParts, Store):
         for table in ("entries", "call_rows", "cost_changes", "frozen_parts", *IMPORT_TABLES):
             sql = f"OPTIMIZE TABLE {table} FINAL SETTINGS optimize_skip_merged_partitions = 1"
             client.command(sql, long)
+        rollups.delete_outdated(client, long)
         if is_unwanted:
             with self.writing():
                 self.delete_bookmarks(is_unwanted)
