@@ -19,7 +19,8 @@ from tokenbook.wire.compression import load_zstd
 
 MAX_LINE_BYTES = 256 * 2**20
 STANDARD_INPUT = Path("-")
-_BLOCK_BYTES = 2**18
+# Larger blocks make the allocator return memory to the system, and fetch it again, for each file.
+_BLOCK_BYTES, _HEAD_BYTES = 2**16, 2**17
 _LINES_TO_SNIFF = 200
 _GZIP, _ZSTANDARD = b"\x1f\x8b", b"\x28\xb5\x2f\xfd"
 
@@ -119,7 +120,7 @@ def read_head(text: io.BufferedIOBase) -> tuple[bytes, Iterator[bytes]]:
     rest = blocks(text)
     head = b""
     try:
-        while len(head) < _BLOCK_BYTES // 2 and (block := next(rest, None)):
+        while len(head) < _HEAD_BYTES and (block := next(rest, None)):
             head += block
     except (OSError, EOFError) as error:
         if not head:
