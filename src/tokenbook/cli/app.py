@@ -6,12 +6,13 @@ import sys
 from collections.abc import Callable, Iterable
 from functools import partial
 from importlib import import_module
-from typing import Annotated, Any
-
-import typer
+from typing import TYPE_CHECKING, Annotated, Any
 
 from tokenbook.config.logs import log_to_stderr
 from tokenbook.model.errors import TokenbookError
+
+if TYPE_CHECKING:
+    import typer
 
 # Each command's module in this package, and its function or its group of subcommands.
 COMMANDS = {
@@ -55,10 +56,19 @@ COMMANDS = {
 }
 
 
-def build_cli(names: Iterable[str] = COMMANDS) -> typer.Typer:
+def build_cli(names: Iterable[str] = COMMANDS) -> "typer.Typer":
+    import typer
+
+    def options(
+        version: Annotated[
+            bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+        ] = False,
+    ) -> None:
+        log_to_stderr()
+
     app = typer.Typer(
         help="A ledger of LLM spend. Its data is in the folder that TOKENBOOK_HOME names.",
-        callback=_options,
+        callback=options,
         no_args_is_help=True,
         add_completion=False,
         pretty_exceptions_enable=False,
@@ -85,7 +95,10 @@ def _plain_call(arguments: list[str]) -> Callable[[], object] | None:
     """
     match arguments:
         case ["import", "--agents"]:
-            return partial(_load("import"), agents=True)
+            from tokenbook.cli.import_run import run_import
+            from tokenbook.services.imports import ImportRequest
+
+            return partial(run_import, ImportRequest([], agents=True))
         case ["run", "--", *command] if command:
             return partial(_load("run"), command)
     return None
@@ -96,15 +109,7 @@ def _print_version(is_requested: bool) -> None:
         from importlib.metadata import version
 
         print(f"tokenbook {version('tokenbook')}")
-        raise typer.Exit
-
-
-def _options(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
-    ] = False,
-) -> None:
-    log_to_stderr()
+        sys.exit()
 
 
 def main() -> None:
@@ -120,8 +125,6 @@ def main() -> None:
             call()
         else:
             build_cli(named or COMMANDS)(prog_name="tokenbook")
-    except typer.Exit as ending:
-        sys.exit(ending.exit_code)
     except KeyboardInterrupt:
         sys.exit(130)
     except BrokenPipeError:

@@ -78,7 +78,7 @@ def run(
             result = job.run(default_home(), command, tags, needs_calls, measures=bool(check))
     except job.CommandNotStarted as error:
         print(f"tokenbook: {printable(error)}", file=sys.stderr)
-        raise typer.Exit(error.status) from None
+        sys.exit(error.status)
     summary = _summarize(result, check)
     if output:
         try:
@@ -97,7 +97,7 @@ def run(
         # A shell stops its script only if its child was killed by the signal itself.
         signal.signal(signal.SIGINT, signal.SIG_DFL)
         signal.raise_signal(signal.SIGINT)
-    raise typer.Exit(summary.exit_status)
+    sys.exit(summary.exit_status)
 
 
 def _parse_tag(text: str) -> tuple[str, str]:

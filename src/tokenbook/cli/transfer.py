@@ -1,24 +1,16 @@
 """`tokenbook import` and `export`."""
 
-import sys
-from collections.abc import Callable
-from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
 
-from tokenbook.cli.agent_billing import print_billing_decisions, settle_billing
-from tokenbook.cli.import_result import import_warnings, print_import_result
 from tokenbook.cli.options import Since, TableOrJson, Until, Where, Zone
-from tokenbook.cli.output import output_file, print_notes, progress_bar, warn_of_budgets
+from tokenbook.cli.output import output_file, print_notes
 from tokenbook.config.home import default_home
 from tokenbook.model.errors import InputError
-from tokenbook.render.machine import print_json
-from tokenbook.render.tables import printable
-from tokenbook.services.context import open_context, open_query
+from tokenbook.services.context import open_query
 
-_EXIT_INTERRUPTED = 130
 _PATHS_HELP = "Files (compressed or not), folders, or - for standard input."
 _AGENTS_HELP = "Find and import the logs of Claude Code, Codex CLI and Gemini CLI."
 _BILLED_HELP = (
@@ -40,17 +32,6 @@ _OUTPUT_HELP = "Write to this file instead of standard output. A .gz file is com
 
 _Format = Literal["jsonl", "csv", "focus"]
 _Output = Annotated[Path | None, typer.Option("--output", "-o", metavar="FILE", help=_OUTPUT_HELP)]
-
-
-class _ImportProgress:
-    def __init__(self, update_bar: Callable[[int, int | None], None]) -> None:
-        self._update_bar = update_bar
-
-    def notify(self, message: str) -> None:
-        print(printable(message), file=sys.stderr)
-
-    def advance(self, done_bytes: int, total_bytes: int | None) -> None:
-        self._update_bar(done_bytes, total_bytes)
 
 
 def import_(
@@ -77,38 +58,17 @@ def import_(
     output_format: TableOrJson = "table",
 ) -> None:
     """Import traffic, batch results, agent logs, other trackers' exports or your own log."""
+    from tokenbook.cli.import_run import run_import
     from tokenbook.importers.options import ImportOptions
-    from tokenbook.services.imports import ImportRequest, import_files, import_summary
+    from tokenbook.services.imports import ImportRequest
 
     if not (paths or agents):
         raise InputError("Name the files or folders to import, or pass --agents.")
     options = ImportOptions(billed, provider, model, batch, pages, tuple(column or ()), zone)
-    with open_context(default_home()) as context:
-        with progress_bar("Importing", True) as update_bar:
-            request = ImportRequest(
-                paths or [],
-                options,
-                agents,
-                again,
-                replace,
-                preview,
-                replace_import or (),
-                keep_earlier,
-            )
-            counts = import_files(context, request, _ImportProgress(update_bar))
-        print_notes(map(printable, import_warnings(counts)))
-        # Standard output holds only the JSON.
-        with redirect_stdout(sys.stderr if output_format == "json" else sys.stdout):
-            print_billing_decisions(counts, preview)
-            if counts.has_agent_calls and not (preview or counts.interrupted):
-                settle_billing(context, counts, options.billing, for_good=agents)
-        if not preview:
-            warn_of_budgets(context)
-    if output_format == "json":
-        print_json(import_summary(counts))
-    else:
-        print_import_result(counts, preview)
-    raise typer.Exit(_EXIT_INTERRUPTED if counts.interrupted else bool(counts.rejected))
+    request = ImportRequest(
+        paths or [], options, agents, again, replace, preview, replace_import or (), keep_earlier
+    )
+    run_import(request, output_format == "json")
 
 
 def export(
