@@ -231,7 +231,10 @@ def check_against_scans(engine, home, url, calls):
 
 def run(ledgers, small=SMALL):
     sizes = small, 10 * small
-    with tempfile.TemporaryDirectory() as folder, shared_clickhouse(ledgers / "clickhouse") as engine:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        shared_clickhouse(ledgers / "clickhouse") as engine,
+    ):
         sample_url, urls = engine.new_url(), [f"{engine.base_url}/bench_{n}" for n in sizes]
         homes = [new_home(folder, url) for url in urls]
         try:
