@@ -18,8 +18,6 @@ from tokenbook.metering.tags import (
     Tags,
     parse_tags,
 )
-from tokenbook.wire.request import read_request
-from tokenbook.wire.routes import api_named
 
 # Tag names and their values. Of two with the same name, the later one wins.
 Found = tuple[tuple[str, str], ...]
@@ -55,11 +53,6 @@ def with_request_tags(
         tags = tags.filled_from(_parse(name[:MAX_TAG_LENGTH], value[:MAX_TAG_LENGTH]))
     of_agent = agent_tags(headers, session, body, is_local)
     return tags.filled_from(of_agent) if of_agent else tags
-
-
-def chat_user(body: bytes) -> str | None:
-    """The user of a chat request that is translated, since its new body may lack or hash it."""
-    return api_named("chat").user_of(read_request(body))
 
 
 def has_helicone_headers(headers: Mapping[str, str]) -> bool:

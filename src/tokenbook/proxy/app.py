@@ -14,7 +14,6 @@ from tokenbook.ledger.opening import open_ledger
 from tokenbook.metering.admission import check_journal, rejection_response
 from tokenbook.metering.own_proxies import PROXY_HEADER, ledger_fingerprint
 from tokenbook.metering.recorder import CallRecorder
-from tokenbook.metering.request_tags import chat_user
 from tokenbook.metering.waiting import counter_threads
 from tokenbook.model.errors import (
     InputError,
@@ -282,7 +281,7 @@ class Proxy(HttpServer):
             request = UpstreamRequest(exchange, caller, upstream, "POST", plan.path, headers, tags)
             if plan.translation:
                 request.new_relay = partial(TranslatingRelay, plan.translation, plan.streams)
-                request.caller_user = chat_user(body)
+                request.caller_user = plan.translation.user
             self._forwarder.send(request, plan.body)
 
         self._forwarder.read_body(exchange, routes.max_request_bytes, send)

@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from tokenbook.config.settings import Account
 from tokenbook.metering.admission import rejection_response
 from tokenbook.metering.own_proxies import is_own_proxy
-from tokenbook.metering.request_tags import chat_user, with_request_tags
+from tokenbook.metering.request_tags import with_request_tags
 from tokenbook.model.errors import InputError, Rejection, SettingsError, suggest
 from tokenbook.providers.registry import BASE_URL_VARIABLES, key_issuer
 from tokenbook.sdk import instrument
@@ -138,7 +138,7 @@ class ChatRouter:
         else:
             key = self._keys.key_for(account, bearer_key(request.headers.get), chosen_url)
             headers = plan.headers(headers, key)
-        user = chat_user(body) if plan.translation else None
+        user = plan.translation.user if plan.translation else None
         if user and _USER_HEADER not in request.headers:
             # The tracker removes this header. It overrides other tags, so they are applied here.
             tags = with_request_tags(CallSink(tracker_state(self.home)).tags, request.headers, user)

@@ -131,6 +131,8 @@ class Translation(msgspec.Struct, frozen=True, gc=False):
     # Every header except the API key.
     headers: dict[str, str]
     dropped: tuple[str, ...]
+    # The end user that the request named. The new body may lack it, or have only its hash.
+    user: str | None
     _reader: type[NativeReader]
     _model: str
     _include_usage: bool
@@ -163,7 +165,8 @@ def translate_request(request: ChatRequest, translator: str, model: str) -> Tran
         raise errors.Untranslatable("model", problem)
     names = tuple(dict.fromkeys(dropped))[:_MAX_DROPPED] if dropped else ()
     include_usage = bool(chat.stream_options and chat.stream_options.include_usage)
-    return Translation(path, _encode(body), headers, names, native.reader, model, include_usage)
+    user, content = chat.user or chat.safety_identifier, _encode(body)
+    return Translation(path, content, headers, names, user, native.reader, model, include_usage)
 
 
 @lru_cache(maxsize=256)
