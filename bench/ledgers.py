@@ -4,7 +4,6 @@ import random
 import sys
 import time
 from collections.abc import Iterator
-from datetime import timedelta
 from itertools import accumulate, islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,7 +14,7 @@ from tokenbook.demo.providers import sample_bills
 from tokenbook.ledger.bills import store_bills
 from tokenbook.ledger.query import Query
 from tokenbook.ledger.store import Store
-from tokenbook.model.call import FIRST_RESULT, Call
+from tokenbook.model.call import FIRST_RESULT, Call, Charge
 from tokenbook.model.periods import DAY_MS, HOUR_MS, from_ms, now_ms
 from tokenbook.model.usage import UsageItem, UsageStatus
 from tokenbook.pricing.book import PriceBook, PricingInput
@@ -164,10 +163,20 @@ def build(home: Path, calls: int, seed: int = 1) -> float:
 
 def add_bills(store: Store) -> None:
     """Store bills that are 5% above the ledger, so that there is a gap to explain."""
-    since = from_ms(now_ms()).date() - timedelta(65)
+    sql = (
+        "SELECT hour, provider, nullif(tier, ''), nullif(model, ''), kind, quantity, cost_nanos "
+        f"FROM hourly_charge_totals WHERE lines > 0 AND hour >= {now_ms() // HOUR_MS - 65 * 24}"
+    )
+    (example,) = store.calls(Query(), newest=1)
     served = (
-        msgspec.structs.replace(call, charges=call.charges * (2 if number % 20 == 0 else 1))
-        for number, call in enumerate(store.calls(Query(since=since)))
+        msgspec.structs.replace(
+            example,
+            time_ms=hour * HOUR_MS,
+            provider=provider,
+            tier=tier,
+            charges=(Charge(model, kind, count * 21 // 20, 0, None, None, nanos * 21 // 20),),
+        )
+        for hour, provider, tier, model, kind, count, nanos in store.db.execute(sql)
     )
     store_bills(store, sample_bills(served, now_ms()))
 

@@ -63,8 +63,10 @@ def inversion_note(notes: Iterable[str]) -> str | None:
 
 def round_half_up(amount: Fraction, places: int) -> Decimal:
     """Round halves away from zero, as invoices do."""
-    units = int(abs(amount) * 10**places + Fraction(1, 2))
-    return Decimal(f"{-units if amount < 0 else units}E-{places}")
+    units = (2 * abs(amount.numerator) * 10**places + amount.denominator) // (
+        2 * amount.denominator
+    )
+    return Decimal(f"{-units if amount.numerator < 0 else units}E-{places}")
 
 
 def round_parts(total: int, parts: Mapping[K, int], divisor: int) -> dict[K, int]:

@@ -68,7 +68,8 @@ class DisplayCurrency(msgspec.Struct, frozen=True):
         return _EXACT.multiply(usd, self.per_usd).normalize(_EXACT)
 
     def exact(self, nanos: int) -> Fraction:
-        return Fraction(nanos, NANOS_PER_USD) * Fraction(self.per_usd)
+        numerator, denominator = self.per_usd.as_integer_ratio()
+        return Fraction(nanos * numerator, NANOS_PER_USD * denominator)
 
     def rounded(self, nanos: int) -> Decimal:
         """Convert nano-dollars to an amount that an invoice in this currency could have."""

@@ -41,7 +41,7 @@ def main_causes(
         cause, best = Cause(names[0], names[1], nanos), causes.get(customer)
         if not best or nanos > best.nanos or (nanos == best.nanos and str(cause) < str(best)):
             causes[customer] = cause
-    return causes
+    return {customer: causes[customer] for customer in customers if customer in causes}
 
 
 def partly_priced(statement: Statement, data: MonthData) -> set[str | None]:

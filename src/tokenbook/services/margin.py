@@ -42,8 +42,12 @@ def monthly_margin(
     markup: str | None = None,
     invoice_rate: Sequence[str] = (),
     vat_percent: str | None = None,
+    explained: int | None = None,
 ) -> Margin:
-    """The arguments are as the user wrote them. The costs are those of `statement --allocate`."""
+    """The terms are as the user wrote them. The costs are those of `statement --allocate`.
+
+    With `explained`, only that many of the largest losses get their cause.
+    """
     query, store = customers_query(context, month, by), context.store
     month = f"{query.since:%Y-%m}"
     markups = Markups(context.settings.markups, month, markup)
@@ -71,7 +75,8 @@ def monthly_margin(
             stored[meant] = stored.get(meant, 0) + stored.pop(name)
         paid = incomes(stored, usage, markups, money)
         rows = customer_margins(statement, paid, partly_priced(statement, data))
-        causes = main_causes(statement, data, [row.customer for row in rows if row.margin < 0])
+        losing = [row.customer for row in rows if row.margin < 0][:explained]
+        causes = main_causes(statement, data, losing)
     if not rows:
         raise InputError(f"There are no billed calls, no bills and no revenue in {month}.")
     for place, row in enumerate(rows):

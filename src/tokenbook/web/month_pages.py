@@ -67,7 +67,8 @@ def margin_page(request: Request, params: FromUrl[MarginPageParams]) -> Response
     with open_ledger(request) as context:
         choice = month_end.choose_month(context, params.month, _currency(request))
         by = params.by or month_end.customer_field(choice)
-        result = month_end.shown_margin(context, choice, by, params.markup)
+        shown = None if params.download or params.search.strip() else params.limit
+        result = month_end.shown_margin(context, choice, by, params.markup, shown)
     values: dict[str, Any] = {"params": params, "choice": choice, "by": by}
     if isinstance(result, str):
         return render(request, "margin", None, problem=result, api=None, **values)

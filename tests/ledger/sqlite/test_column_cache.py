@@ -43,6 +43,17 @@ def test_totals_equal_a_scan(store):
     assert len(store.totals(replace(QUERIES[4], by=("day",)))) > 5
 
 
+@pytest.mark.parametrize("exclude", [False, True])
+def test_a_long_list_of_the_groups_own_values(store, exclude):
+    where = (
+        Filter("session", ("", "200", "s", *map(str, range(30))), exclude),
+        Filter("user", ("u",)),
+    )
+    query = Query(("day", "session"), where)
+    for _ in "before", "after the column is built":
+        assert store.totals(query) == store.totals(query, scan=True) != {}
+
+
 def test_answers_follow_late_calls_corrections_and_the_end_of_the_day(tmp_path, monkeypatch):
     dice = random.Random(2)
     records, query = varied(dice, 100), Query(("day", "session"))

@@ -179,13 +179,16 @@ class ColumnCache:
 
     def _add_words(self, name: str, words: list[Any]) -> dict[Any, int]:
         with self._using(to_write=True):
-            sql = "SELECT ifnull(max(code), 0) FROM words WHERE name = ?"
-            (last,) = self._db.execute(sql, (name,)).fetchone()
-            codes = {word: code for code, word in enumerate(words, last + 1)}
+            codes = {word: code for code, word in enumerate(words, self.count_words(name) + 1)}
             sql = "INSERT OR IGNORE INTO words VALUES (?, ?, ?)"
             added = self._db.executemany(sql, [(name, code, word) for word, code in codes.items()])
             # Another connection may have just added some of them.
             return codes if added.rowcount == len(words) else self.codes(name, words)
+
+    def count_words(self, name: str) -> int:
+        """Return the highest code. A few lower ones may be unused."""
+        sql = "SELECT ifnull(max(code), 0) FROM words WHERE name = ?"
+        return int(self._db.execute(sql, (name,)).fetchone()[0])
 
     def codes(self, name: str, words: Sequence[Any]) -> dict[Any, int]:
         """Return the codes of those words that have one."""

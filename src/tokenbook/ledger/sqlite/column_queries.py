@@ -36,7 +36,7 @@ from tokenbook.ledger.sqlite.column_reading import (
     TIME,
     Numbers,
 )
-from tokenbook.ledger.sqlite.column_selection import CallSelection, select, stored_columns
+from tokenbook.ledger.sqlite.column_selection import CallSelection, meets, select, stored_columns
 from tokenbook.ledger.sqlite.column_summaries import Summarizer, Summary
 from tokenbook.ledger.sqlite.hourly_rollups import TimeBlock
 from tokenbook.ledger.sqlite.sql import snapshot
@@ -54,6 +54,7 @@ _USUAL_COLUMNS = (
     "cost_status", "summarizes",
 )  # fmt: skip
 _STEP_CALLS, _MAX_TAGS = 100_000, 30
+_MANY_VALUES, _FEW_WORDS = 20, 20_000
 _LINE_SUMS = ("lines", "line.quantity", "line.cost")
 
 
@@ -153,7 +154,18 @@ class ColumnQueries:
 
     @_consistent
     def sums(self, query: Query, measures: Sequence[str]) -> Sums:
-        return self._rows(self._grouped(query, measures), query.by, measures)
+        # A list of the leading groups changes often. Applied afterwards, it spoils no summary.
+        later = [each for each in query.where if self._is_better_later(each, query)]
+        where = tuple(each for each in query.where if each not in later)
+        table = self._grouped(replace(query, where=where), measures)
+        for condition in later if table else ():
+            kept = meets(self.cache, table[condition.dimension], condition)
+            table = {name: numbers[kept] for name, numbers in table.items()}
+        return self._rows(table, query.by, measures)
+
+    def _is_better_later(self, condition: Filter, query: Query) -> bool:
+        name, is_long = condition.dimension, len(condition.values) > _MANY_VALUES
+        return is_long and name in query.by and 0 < self.cache.count_words(name) <= _FEW_WORDS
 
     @_consistent
     def top(self, query: Query, limit: int, order: str) -> dict[Group, Totals]:

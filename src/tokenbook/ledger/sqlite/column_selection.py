@@ -86,7 +86,10 @@ class CallSelection:
         # The indexes, within the span, of the calls that match. None means all of them.
         self.kept: Numbers | None = None
         if query.where:
-            kept = reduce(np.logical_and, map(self._matches, query.where))
+            tests = (
+                meets(frame.cache, self._whole(f.dimension)[self.span], f) for f in query.where
+            )
+            kept = reduce(np.logical_and, tests)
             self.kept = None if kept.all() else np.flatnonzero(kept)
         self.calls = self.span.stop - self.span.start if self.kept is None else len(self.kept)
 
@@ -109,22 +112,23 @@ class CallSelection:
             return self.frame.periods(name, self._zone)
         return self.frame.times if name in (FIRST, LAST) else self.frame.column(name)
 
-    def _matches(self, condition: Filter) -> Numbers:
-        # Load the column first, since that may give the values their codes.
-        column, values = self._whole(condition.dimension)[self.span], condition.values
-        # A filter's values are text, and a status is a number.
-        numbers = [int(v) for v in values if v.isdecimal() and len(v) < 10 and str(int(v)) == v]
-        wanted = [0] * ("" in values)
-        wanted += self.frame.cache.codes(condition.dimension, [*values, *numbers]).values()
-        if len(wanted) > _FEW_VALUES:
-            is_wanted = np.zeros(max(int(column.max(initial=0)), *wanted) + 1, bool)
-            is_wanted[wanted] = True
-            matches = is_wanted.take(column)
-        else:
-            matches = np.zeros(len(column), bool)
-            for code in wanted:
-                matches |= column == code
-        return ~matches if condition.exclude else matches
+
+def meets(cache: ColumnCache, column: Numbers, condition: Filter) -> Numbers:
+    """Return whether each code of the column meets the condition."""
+    values = condition.values
+    # A filter's values are text, and a status is a number.
+    numbers = [int(v) for v in values if v.isdecimal() and len(v) < 10 and str(int(v)) == v]
+    wanted = [0] * ("" in values)
+    wanted += cache.codes(condition.dimension, [*values, *numbers]).values()
+    if len(wanted) > _FEW_VALUES:
+        is_wanted = np.zeros(max(int(column.max(initial=0)), *wanted) + 1, bool)
+        is_wanted[wanted] = True
+        matches = is_wanted.take(column)
+    else:
+        matches = np.zeros(len(column), bool)
+        for code in wanted:
+            matches |= column == code
+    return ~matches if condition.exclude else matches
 
 
 def select(frame: ColumnFrame, query: Query, names: Collection[str]) -> CallSelection:

@@ -9,6 +9,7 @@ import msgspec
 from msgspec.structs import replace
 
 from tokenbook.ledger.bills import BillStore, stored_bills
+from tokenbook.ledger.draft_bills import DraftBills
 from tokenbook.model.months import Month
 from tokenbook.model.periods import DAY_MS
 from tokenbook.providers.bills import (
@@ -81,9 +82,12 @@ def surrounding_span(month: Month) -> SpanMs:
 
 def load_invoices(store: BillStore, month: Month) -> list[Invoice]:
     """Return the invoice of each account that has a bill in the month or next to it."""
-    nearby = store.read_bills(None, None, *surrounding_span(month))
+    start_ms, end_ms = surrounding_span(month)
+    around = start_ms - _LATE_LINE_SEARCH_MS, end_ms + _LATE_LINE_SEARCH_MS
+    read_once = DraftBills(store, store.read_bills(None, None, *around))
+    nearby = read_once.read_bills(None, None, start_ms, end_ms)
     accounts = sorted({(bill.provider, bill.account) for bill in nearby})
-    return [load_invoice(store, month, *account) for account in accounts]
+    return [load_invoice(read_once, month, *account) for account in accounts]
 
 
 def missing_invoice(provider: str, account: str, notes: Sequence[str] = ()) -> Invoice:

@@ -193,7 +193,8 @@ def _program_fingerprint() -> str:
 
 
 def _digest(*values: object) -> str:
-    return hashlib.blake2b(msgspec.json.encode(values), digest_size=12).hexdigest()
+    encoded = msgspec.json.encode(values, order="deterministic")
+    return hashlib.blake2b(encoded, digest_size=12).hexdigest()
 
 
 def _load(path: Path) -> dict[Span, _CachedSpan]:

@@ -104,12 +104,14 @@ def customer_field(choice: MonthChoice) -> str:
     return next(likely, "user")
 
 
-def shown_margin(context: AppContext, choice: MonthChoice, by: str, markup: str) -> Margin | str:
+def shown_margin(
+    context: AppContext, choice: MonthChoice, by: str, markup: str, explained: int | None
+) -> Margin | str:
     """Return the reason if there is none, so that the page can keep its controls."""
     terms = choice.currency, choice.rate, markup.strip() or None
     try:
-        build = partial(monthly_margin, context, str(choice.month), by, *terms)
-        return _cached(context, choice, ("margin", by, markup), build)
+        build = partial(monthly_margin, context, str(choice.month), by, *terms, explained=explained)
+        return _cached(context, choice, ("margin", by, markup, explained), build)
     except InputError as error:
         return str(error)
 
