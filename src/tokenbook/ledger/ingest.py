@@ -30,6 +30,8 @@ from tokenbook.model.call import Call
 from tokenbook.model.merge import lost_record, without_ended_starts
 
 BATCH_BYTES = 8 * 2**20
+# Start records are dropped block by block, so that their memory is used again.
+_BLOCK_BYTES = 2**18
 _MAX_WRITERS_LEFT = 8
 _TURN_SECONDS = 2
 _RECORD = msgspec.json.Decoder(Call)
@@ -119,7 +121,7 @@ def _ingest_segments(segments: Iterable[Path], store: RecordStore) -> None:
             while waiting and room > 0:
                 segment, size = waiting[0]
                 offset = store.journal_offset(segment.name)
-                lines = read_whole_lines(segment, offset, room)
+                lines = read_whole_lines(segment, offset, min(room, _BLOCK_BYTES))
                 if not lines or offset + len(lines) >= size:
                     waiting.popleft()
                 if lines:

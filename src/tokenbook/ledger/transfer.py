@@ -20,7 +20,7 @@ from tokenbook.providers.bills import Bill
 
 PAGE_ROWS = BATCH_ROWS = 5000
 # Where a query takes no round trip, pages that fit in the processor's cache are faster.
-_LOCAL_PAGE_ROWS = 250
+_LOCAL_PAGE_ROWS = 32
 _ALL_TIME = Query().span_ms
 
 

@@ -17,7 +17,7 @@ from tokenbook.model.money import JSON_ENCODER, encode_json
 BYTE_ORDER_MARK = "\ufeff"
 # Characters that can control a terminal or reorder its text. The line feed is not one of them.
 _UNSAFE = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069]")
-_LINES_AT_ONCE = 32
+_LINES_AT_ONCE = 8
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
 _RISKY_STARTS = frozenset((" ", *_FORMULA_STARTS))
 

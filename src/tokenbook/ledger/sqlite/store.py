@@ -74,6 +74,8 @@ _CROWDED_RESPONSES = f"""
     SELECT value FROM json_each(:value) WHERE (
         SELECT 1 FROM call_rows WHERE response_id = value AND creates LIMIT 1 OFFSET {CROWDED_ABOVE}
     )"""
+# This many rows fit in the processor's cache while they are turned into columns.
+_ROWS_IN_CACHE = 512
 # How many rows share a generation. See 0022_generations.sql.
 _GENERATION_ROWS = 8192
 _NEXT_GENERATION = "SELECT min(generation) FROM call_rows WHERE request_id IS NOT NULL"
@@ -378,9 +380,14 @@ class SqliteStore(SqliteBills, SqliteFrozenParts, SqliteReader, Store):
 
     def _insert(self, rows: list[Row]) -> None:
         (last,) = self.db.execute("SELECT ifnull(max(rowid), 0) FROM call_rows").fetchone()
-        columns = dict(zip(COLUMN_NAMES, columns_of(rows), strict=True))
-        columns["generation"] = [last // _GENERATION_ROWS] * len(rows)
-        self._take_in(rows, "rowid > :value", last, insert_columns(self.db, "call_rows", columns))
+        shared: dict[str, object] = {}
+        for start in range(0, len(rows), _ROWS_IN_CACHE):
+            part = rows[start : start + _ROWS_IN_CACHE]
+            columns = dict(zip(COLUMN_NAMES, columns_of(part), strict=True))
+            columns["generation"] = [(last + start) // _GENERATION_ROWS] * len(part)
+            own = insert_columns(self.db, "call_rows", columns)
+            shared = dict(own.items() & shared.items()) if start else own
+        self._take_in(rows, "rowid > :value", last, shared)
 
     def _take_in(
         self, rows: list[Row], condition: str, value: str | int, shared: Mapping[str, object]
