@@ -22,6 +22,8 @@ TRANSLATED_MODELS = {
 TENSORZERO_CONFIG = """
 [gateway]
 observability.enabled = false
+[object_storage]
+type = "disabled"
 [models.m]
 routing = ["loopback"]
 [models.m.providers.loopback]

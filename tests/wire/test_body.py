@@ -183,3 +183,12 @@ def test_half_an_emoji_is_readable_and_bytes_that_are_not_utf8_are_not():
     cut, damaged = (content.replace(b"quoted", each) for each in (rb"\ud83d", b"\xff"))
     assert references_in_json(RequestBody(cut).outline.json).models == {"small"}
     assert "UTF-8" in references(RequestBody(damaged).outline.json)
+
+
+@pytest.mark.parametrize("ending", ["", "\\", '"', '\\"', "\\\\", '", "x": "'])
+@pytest.mark.parametrize("more", [{}, {"file_id": "f"}, {"content": [{"file_id": "f"}]}])
+def test_text_in_escapes_hides_nothing_however_it_ends(ending, more):
+    turn = {"role": "user", "content": "한글 " * 500 + ending}
+    content = json.dumps({"messages": [turn, turn | more, turn]}).encode()
+    outline = RequestBody(content).outline
+    assert json.loads(outline.json) == {"messages": [turn | more] if more else []}

@@ -1,5 +1,6 @@
 """A request's body, read once for its key's checks, its fields, its prefix hashes and its bound."""
 
+import string
 from collections.abc import Sequence
 
 from msgspec import Raw, Struct
@@ -8,8 +9,11 @@ from tokenbook.wire.decoding import BAD_JSON, EMPTY_OBJECT, REPLACEMENT, LazyObj
 
 # A smaller conversation is quicker to search than to take out.
 _MIN_CONVERSATION_BYTES = 3072
-# So is one with fewer quotes than one in this many bytes, such as one that is mostly images.
-_MAX_BYTES_PER_QUOTE = 256
+# So is one that is mostly files, with fewer other bytes than one in this many.
+_FILE_BYTES_PER_OTHER = 64
+_BASE64 = (string.ascii_letters + string.digits + "+/-_").encode()
+# No key that matters is this long, even if it is written in escapes.
+_LONG_TEXT_BYTES = 256
 _SAMPLE_BYTES = 2048
 _HEAD_BYTES = 256
 
@@ -50,16 +54,23 @@ class RequestBody:
 
     def _without_plain_turns(self) -> Outline | None:
         """Every other byte stays as it was sent, so a repeated field still shows."""
-        from tokenbook.wire.plain_turns import TURN_SHAPES, split_turns  # Few programs need it.
+        # Most tracked programs never need these.
+        from tokenbook.wire.plain_turns import TURN_SHAPES, is_plain, split_turns
 
         content, views = self.content, self.fields.views
         field = max(TURN_SHAPES, key=lambda name: len(views.get(name, b"")))
         size = len(value := views.get(field, Raw()))
-        if size < _MIN_CONVERSATION_BYTES or not _has_many_quotes(content):
+        if size < _MIN_CONVERSATION_BYTES or (start := _position(value, content)) is None:
             return None
-        if (start := _position(value, content)) is None:
+        sample = sample_bytes(content)
+        if len(sample.translate(None, _BASE64)) * _FILE_BYTES_PER_OTHER < len(sample):
             return None
-        plain, others = split_turns(field, value)
+        plain: Sequence[Raw]
+        others: Sequence[Raw]
+        if _is_mostly_escapes(sample, content) and is_plain(field, _without_long_texts(value)):
+            plain, others = [value], []
+        else:
+            plain, others = split_turns(field, value)
         if not plain:
             return None
         json = b"%b[%b]%b" % (content[:start], b",".join(others), content[start + size :])
@@ -71,9 +82,20 @@ def sample_bytes(text: bytes | memoryview) -> bytes:
     return bytes(text[:: len(text) // _SAMPLE_BYTES | 1])
 
 
-def _has_many_quotes(content: bytes) -> bool:
-    sample = sample_bytes(content)
-    return sample.count(b'"') * _MAX_BYTES_PER_QUOTE > len(sample)
+def _is_mostly_escapes(sample: bytes, content: bytes) -> bool:
+    """As where Python's `json` has written Korean. Decoding that takes ten times as long."""
+    # Splitting at a quote costs about as much as decoding five escapes.
+    escapes = sample.count(b"\\") - 5 * sample.count(b'"')
+    return escapes * 20 > len(sample) and content.isascii()
+
+
+def _without_long_texts(json: Raw) -> bytes:
+    """Put a letter for each long run between quotes. Outside a string, that is not valid JSON."""
+    runs = bytes(json).split(b'"')
+    for index, run in enumerate(runs):
+        if len(run) > _LONG_TEXT_BYTES:  # The backslashes at its end may escape the next quote.
+            runs[index] = b"x" + run[len(run.rstrip(b"\\")) :]
+    return b'"'.join(runs)
 
 
 def _position(value: Raw, content: bytes) -> int | None:

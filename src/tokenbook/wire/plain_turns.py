@@ -8,6 +8,7 @@ fits none is only slower to check.
 
 import re
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cache
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -257,6 +258,13 @@ def split_turns(field: str, value: Raw) -> tuple[Sequence[Raw], Sequence[Raw]]:
     except BAD_JSON:
         return [], []
     return plain, others
+
+
+def is_plain(field: str, value: bytes) -> bool:
+    """Whether all of a field's value is plain."""
+    with suppress(*BAD_JSON):
+        return _fits(_checks(field)[0], Raw(value))
+    return False
 
 
 def _fits(checks: list[Callable[[Raw], Any]], turn: Raw) -> bool:
