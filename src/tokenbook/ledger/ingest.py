@@ -26,12 +26,12 @@ from tokenbook.ledger.journal import (
 from tokenbook.ledger.query import Query
 from tokenbook.ledger.records import RecordStore
 from tokenbook.ledger.upgrade import decode_record
-from tokenbook.model.call import Call
+from tokenbook.model.call import STARTED, Call
 from tokenbook.model.merge import lost_record, without_ended_starts
 
 BATCH_BYTES = 8 * 2**20
-# Start records are dropped block by block, so that their memory is used again.
-_BLOCK_BYTES = 2**18
+# Within one transaction, records are read and stored in pieces that fit in the processor's cache.
+_BLOCK_BYTES, _RECORDS_IN_CACHE = 2**17, 300
 _MAX_WRITERS_LEFT = 8
 _TURN_SECONDS = 2
 _RECORD = msgspec.json.Decoder(Call)
@@ -117,7 +117,7 @@ def _ingest_segments(segments: Iterable[Path], store: RecordStore) -> None:
         with store.writing():
             records: list[Call] = []
             unreadable: list[tuple[bytes, Exception]] = []
-            room = BATCH_BYTES
+            room, carried = BATCH_BYTES, 0
             while waiting and room > 0:
                 segment, size = waiting[0]
                 offset = store.journal_offset(segment.name)
@@ -128,12 +128,22 @@ def _ingest_segments(segments: Iterable[Path], store: RecordStore) -> None:
                     records += without_ended_starts(_decode(lines, unreadable))
                     store.set_journal_offset(segment.name, offset + len(lines))
                     room -= len(lines)
+                if waiting and len(records) >= carried + _RECORDS_IN_CACHE and not store.is_shared:
+                    records = _add_ended(records, store)
+                    carried = len(records)
             store.add(records)
             # Do this after the write, or every failed attempt would save the lines again.
             for line, error in unreadable:
                 with (path := segment.with_name(UNREADABLE_FILE)).open("ab") as file:
                     file.write(line + b"\n")
                 log.warning("A journal line cannot be read (%s). It is kept in %s.", error, path)
+
+
+def _add_ended(records: list[Call], store: RecordStore) -> list[Call]:
+    """Store all but the start records, and return those whose results may be in the next lines."""
+    records = without_ended_starts(records)
+    store.add([record for record in records if record.revision != STARTED])
+    return [record for record in records if record.revision == STARTED]
 
 
 def _decode(block: bytes, unreadable: list[tuple[bytes, Exception]]) -> list[Call]:
