@@ -17,6 +17,7 @@ from tokenbook.ledger.query import TOTALS, Filter, Group, Query, Timings, Totals
 from tokenbook.ledger.rows import CALL_COLUMNS, encode, from_columns
 from tokenbook.ledger.sql import BUDGET_COUNTS, TAG_NAMES, WINDOW_DIMENSIONS, SqlBuilder, at_times
 from tokenbook.model.call import Call
+from tokenbook.model.periods import HOUR_MS, SLOT_MS
 from tokenbook.model.units import REQUESTS, USD, Unit
 from tokenbook.model.usage import SETTLED
 
@@ -337,6 +338,11 @@ class CallReader(ABC):
         condition = f"marks IS NOT NULL AND {builder.between(*query.span_ms)}"
         sql = f"SELECT 1 FROM {builder.sparse_rows(condition, 'call_rows_marked')} LIMIT 1"
         return bool(list(self.fetch(sql, builder)))
+
+    def slot_versions(self, start_ms: int, end_ms: int) -> dict[int, int]:
+        """Like `hour_versions`, by quarter hour. A store may give each the version of its hour."""
+        hours, per_hour = self.hour_versions(start_ms, end_ms).items(), HOUR_MS // SLOT_MS
+        return {hour * per_hour + n: version for hour, version in hours for n in range(per_hour)}
 
     @abstractmethod
     def hour_versions(self, start_ms: int, end_ms: int) -> dict[int, int]:

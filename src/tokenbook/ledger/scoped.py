@@ -134,6 +134,9 @@ class ScopedReader(CallReader):
         """This is not narrowed, since pruning may have removed the tag that the scope names."""
         return self._store.has_summaries(query)
 
+    def slot_versions(self, start_ms: int, end_ms: int) -> dict[int, int]:
+        return self._store.slot_versions(start_ms, end_ms)
+
     def hour_versions(self, start_ms: int, end_ms: int) -> dict[int, int]:
         """These are not narrowed. They only tell a cache when it is stale."""
         return self._store.hour_versions(start_ms, end_ms)

@@ -14,6 +14,7 @@ from tokenbook.model.money import to_nanos
 from tokenbook.model.prefixes import PREFIX_LENGTHS
 from tokenbook.reports.queries import parse_query
 from tokenbook.reports.savings import cache
+from tokenbook.reports.savings.build import build_savings
 from tokenbook.services.context import open_context
 
 DAY = 24 * 60
@@ -132,6 +133,22 @@ def test_cached_days_give_the_same_result_as_one_pass(home):
         kept = savings_of(home, *random_calls(dice, 20, (start, start + 30)), **now)
     shutil.rmtree(home / "kept")
     assert kept.findings == savings_of(home, **now).findings != ()
+
+
+def test_a_server_prices_a_recent_call_again_once_a_later_one_changes_it(home):
+    plant(home, call(0, cache_write=8000), call(1, output=3000))
+    with open_context(home) as context:
+        query = parse_query(context.settings.zone, (), (), None, None)
+
+        def saved():
+            now_ms = NOON + 30 * MINUTE
+            return amounts(
+                build_savings(context.store, context.prices, query, home / "kept", now_ms)
+            )
+
+        assert saved() == {"unread_writes": 8000 * 500, "long_outputs": LONG}
+        plant(home, call(2, cache_read=8000))
+        assert saved() == {"long_outputs": LONG}
 
 
 @pytest.mark.parametrize("few_calls", [-1, 10**6], ids=["by-columns", "by-scan"])

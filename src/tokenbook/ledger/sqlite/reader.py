@@ -291,6 +291,10 @@ class SqliteReader(CallReader, LocalDatabase):
             condition = f"{at_times([*nearest, *(after or ())[:1]])} AND {builder.where(query)}"
             return self._page(builder, condition, limit, after, backwards)
 
+    def slot_versions(self, start_ms: int, end_ms: int) -> dict[int, int]:
+        sql = "SELECT slot, stamp FROM call_slots WHERE slot >= ? AND slot < ? AND calls > 0"
+        return dict(self.db.execute(sql, (start_ms // SLOT_MS, -(-end_ms // SLOT_MS))))
+
     def hour_versions(self, start_ms: int, end_ms: int) -> dict[int, int]:
         per_hour = HOUR_MS // SLOT_MS
         sql = (

@@ -119,13 +119,18 @@ class _PossibleMoves:
             self._by_size = with_call | self._by_size
         # Also try each call alone, and each call together with all nearer calls on its side.
         self._sides: dict[bool, _Charges] = {True: [], False: []}
+        # By size, how many of a side's charges make it up. They are combined only if chosen.
+        self._nearest_charges: dict[int, int] = {}
+        totals = {True: 0, False: 0}
         for call in calls:
-            moves_later = self._size(call) > 0
-            side = self._sides[moves_later] = _combine(self._sides[moves_later] + call)
-            for subset in (call, side):
-                self._by_size.setdefault(self._size(subset), subset)
+            moves_later = (size := self._size(call)) > 0
+            self._sides[moves_later] += call
+            totals[moves_later] += size
+            if size not in self._nearest_charges:
+                self._by_size.setdefault(size, call)
+            self._nearest_charges.setdefault(totals[moves_later], len(self._sides[moves_later]))
         # The amounts that whole calls add up to.
-        self.sizes = sorted(self._by_size)
+        self.sizes = sorted({*self._by_size, *self._nearest_charges})
         self.limits = self.sizes[0], self.sizes[-1]
 
     def _size(self, charges: _Charges) -> int:
@@ -140,7 +145,9 @@ class _PossibleMoves:
     def charges(self, size: int) -> _Charges:
         if size in self._by_size:
             return self._by_size[size]
-        side = self._sides[size > 0]
+        side = _combine(self._sides[size > 0][: self._nearest_charges.get(size)])
+        if size in self._nearest_charges:
+            return side
         first, *rest = _scale(side, Fraction(size, self._size(side)))
         # The first charge absorbs the rounding of the others, so that they add up to `size`.
         return [replace(first, **{str(self._size_field): size - self._size(rest)}), *rest]

@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from decimal import Decimal
 from fractions import Fraction
+from functools import cache
 from typing import cast
 
 from tokenbook.config.allocation import AssignRule, FixedWeights
@@ -19,8 +20,10 @@ _WEIGHT_SCALE = 10**24
 
 def _round_groups(total: int, parts: Mapping[Group, int], divisor: int) -> dict[Group, int]:
     """Round field by field, so that a team's features add up to the team's own rounded amount."""
+    if (fields := len(next(iter(parts), ()))) == 1:
+        return round_parts(total, parts, divisor)
     units: dict[Group, int] = {(): total}
-    for depth in range(1, len(next(iter(parts), ())) + 1):
+    for depth in range(1, fields + 1):
         children: dict[Group, Counter[Group]] = defaultdict(Counter)
         for group, part in parts.items():
             children[group[: depth - 1]][group[:depth]] += part
@@ -63,11 +66,11 @@ class Allocator:
         by_group: dict[Group, CallSpend] = defaultdict(CallSpend)
         for cell in filter(self._is_selected, cells):
             by_group[cell[: len(options.by)]] += cells[cell]
-        shares = []
+        shares, zero = [], self._amount(0)
         for group in {*by_group, *(g for part in shared for g, amount in part.items() if amount)}:
             spend, parts = by_group[group], [part.get(group) for part in shared]
             if spend.is_known:
-                amounts = Amounts(direct.get(group, self._amount(0)), *parts)
+                amounts = Amounts(direct.get(group, zero), *parts)
             else:  # A share of nothing must not make an unknown cost look like 0.
                 amounts = Amounts(None, *(part or None for part in parts))
             shares.append(GroupShare(group, spend, amounts))
@@ -133,15 +136,15 @@ class Allocator:
         self, total: Decimal | None, parts: Mapping[Group, int], divisor: int
     ) -> dict[Group, Decimal]:
         """Return the selected groups' amounts. They equal those on the unfiltered statement."""
-        by, units = self._options.by, self._units(total)
+        by, units, amount = self._options.by, self._units(total), cache(self._amount)
         if set(self._filtered) <= set(by):
             rounded = _round_groups(units, self._merge(parts.items(), by), divisor)
-            return {g: self._amount(n) for g, n in rounded.items() if self._is_selected(g)}
+            return {g: amount(n) for g, n in rounded.items() if self._is_selected(g)}
         outer = _round_groups(units, self._merge(parts.items(), self._filtered), divisor)
         units = sum(n for group, n in outer.items() if self._is_selected(group, self._filtered))
         selected = (each for each in parts.items() if self._is_selected(each[0]))
         rounded = _round_groups(units, self._merge(selected, by), divisor)
-        return {group: self._amount(n) for group, n in rounded.items()}
+        return {group: amount(n) for group, n in rounded.items()}
 
     def _merge(self, parts: Iterable[tuple[Group, int]], by: Sequence[str]) -> dict[Group, int]:
         if by == self.fields:

@@ -7,6 +7,7 @@ total for all of them together counts nothing twice.
 from array import array
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
+from copy import copy
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -66,7 +67,7 @@ NET_RULES = tuple(rule.name for rule in RULES if isinstance(rule, ChangeRule) an
 CONDITIONAL = frozenset((UNREAD_WRITES.name, usage_rules.TIERS.name, *NET_RULES))
 # The others need a call's whole usage.
 _FOR_PARTIAL_CALLS = RULES[: RULES.index(PREFIXES)]
-_MAX_WAITING = 50_000
+_MAX_WAITING, _MAX_EARLIER = 50_000, 10_000
 
 
 def annotate_calls(
@@ -103,6 +104,12 @@ def annotate_calls(
     yield from (ended(call, now_ms) for call, matches in waiting if matches)
 
 
+# The other fields of a SavingSum, and the nanos that a call adds to it.
+_Part = tuple[tuple[Any, ...], int]
+# Calls as they were when they were last priced, and their parts, by id.
+EarlierSavings = dict[str, tuple[AnalyzedCall, list[_Part]]]
+
+
 class CallParts(NamedTuple):
     """Everything that was added to some sums: for which call, to which sum, and how much."""
 
@@ -114,16 +121,37 @@ class CallParts(NamedTuple):
 class SavingTotals:
     """Adds up savings, call by call."""
 
-    def __init__(self, lookup: RateLookup) -> None:
-        self._lookup = lookup
+    def __init__(self, lookup: RateLookup, earlier: EarlierSavings | None = None) -> None:
+        """A call that is in `earlier`, unchanged, is not priced again. The others are put there."""
+        self._lookup, self._earlier = lookup, earlier
         self.parts = CallParts(array("I"), array("I"), array("q"))
         # The calls, nanos and index of each sum, by the other fields of SavingSum.
         self._sums: dict[tuple[Any, ...], list[int]] = {}
+        # The parts of the call that is being priced.
+        self._found: list[_Part] = []
 
     def sums(self) -> list[SavingSum]:
         return [SavingSum(*key, *amounts[:2]) for key, amounts in self._sums.items()]
 
     def add_savings(self, call: AnalyzedCall) -> None:
+        known = self._earlier and self._earlier.get(call.id)
+        if known and known[0] == call:
+            found = known[1]
+        else:
+            found = self._found = []
+            self._price(call)
+            if self._earlier is not None and (known or len(self._earlier) < _MAX_EARLIER):
+                self._earlier[call.id] = copy(call), found  # A detector may yet change the call.
+        places, indexes, amounts = self.parts
+        for key, nanos in found:
+            sums = self._sums.get(key) or self._sums.setdefault(key, [0, 0, len(self._sums)])
+            sums[0] += 1
+            sums[1] += nanos
+            places.append(call.place)
+            indexes.append(sums[2])
+            amounts.append(nanos)
+
+    def _price(self, call: AnalyzedCall) -> None:
         cost = call.cost_nanos or 0
         if api_named(call.api).is_cache_storage:
             self._add(call, CACHE_FEES, None, cost)
@@ -176,13 +204,7 @@ class SavingTotals:
         self, call: AnalyzedCall, rule: str, detail: str | None, nanos: int, case: Case = ()
     ) -> None:
         key = call.provider, call.model, call.feature, call.api, rule, detail, case
-        sums = self._sums.get(key) or self._sums.setdefault(key, [0, 0, len(self._sums)])
-        sums[0] += 1
-        sums[1] += nanos
-        places, indexes, amounts = self.parts
-        places.append(call.place)
-        indexes.append(sums[2])
-        amounts.append(nanos)
+        self._found.append((key, nanos))
 
 
 def _is_taken(rule: ChangeRule, new: Scenario, cost: int) -> bool:

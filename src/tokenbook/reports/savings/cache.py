@@ -15,10 +15,10 @@ from tokenbook.config.home import make_private_folder, write_private_file
 from tokenbook.incidents.incident import Incident
 from tokenbook.ledger.query import Query
 from tokenbook.ledger.reader import CallReader
-from tokenbook.model.periods import HOUR_MS, day_start_ms
+from tokenbook.model.periods import HOUR_MS, SLOT_MS, day_start_ms
 from tokenbook.pricing.book import PriceBook
 from tokenbook.providers.registry import provider_named
-from tokenbook.reports.savings.analysis import SavingTotals, annotate_calls
+from tokenbook.reports.savings.analysis import EarlierSavings, SavingTotals, annotate_calls
 from tokenbook.reports.savings.call_savings import CallSavings, Span, SpanSums, delete_oldest
 from tokenbook.reports.savings.calls import (
     MINUTE_MS,
@@ -70,14 +70,14 @@ def sums_for_days(
     rules = _digest(_program_fingerprint(), _prices_fingerprint(store, prices))
     current = _fingerprints(store, rules, spans, left_out, now_ms)
     stale = current.keys() - {s for s, e in cached.items() if e.fingerprint == current.get(s)}
-    lookup = _rate_lookup(prices, rules)
+    pricing = _pricing(prices, rules)
     by_call, found = CallSavings(folder, _digest(store.scope)), dict[Span, SpanSums]()
     for span in stale if query.where else ():
         if sums := by_call.sums(span, current[span], partial(find_matches, store, query, *span)):
             found[span] = sums
     for needs_analysis, neighbours in groupby(current, key=(stale - found.keys()).__contains__):
         if needs_analysis:
-            for span, done in _analyze(store, lookup, query, list(neighbours), left_out, now_ms):
+            for span, done in _analyze(store, pricing, query, list(neighbours), left_out, now_ms):
                 found[span] = sums = SpanSums(done.totals.sums(), done.runs.runs)
                 if not query.where and done.calls >= MIN_CALLS and span[1] + WINDOW_MS <= now_ms:
                     by_call.save(span, current[span], sums, done.calls, done.totals.parts)
@@ -90,18 +90,39 @@ def sums_for_days(
         yield _SUMS.decode(cached[span].sums)
 
 
+class _Pricing:
+    """What a process keeps between one page and the next, until the price lists change."""
+
+    def __init__(self, prices: PriceBook) -> None:
+        self._lookup = RateLookup(prices)
+        self._recent: dict[Span, EarlierSavings] = {}
+
+    def new_totals(self, span: Span, now_ms: int) -> SavingTotals:
+        """Each new call has the last hours analysed again, but changes few of their calls."""
+        oldest_ms = now_ms - WINDOW_MS - SLOT_MS
+        self._recent = {s: own for s, own in self._recent.copy().items() if s[1] > oldest_ms}
+        is_recent = oldest_ms < span[1] and span[0] <= now_ms
+        return SavingTotals(self._lookup, self._recent.setdefault(span, {}) if is_recent else None)
+
+
 @lru_cache(maxsize=1)
-def _rate_lookup(prices: PriceBook, fingerprint: str) -> RateLookup:
-    """Keep the rates between one page and the next, until the price lists change."""
-    return RateLookup(prices)
+def _pricing(prices: PriceBook, fingerprint: str) -> _Pricing:
+    return _Pricing(prices)
 
 
 def _spans(first: date, last: date, zone: tzinfo, now_ms: int) -> Iterator[Span]:
-    """Yield whole days, except for hours in a day that new calls can still change."""
+    """Yield whole days, but the hours and quarter hours of one that new calls can still change."""
+
+    def divided(start_ms: int, end_ms: int, steps: Sequence[int]) -> Iterator[Span]:
+        if steps and start_ms <= now_ms < end_ms + WINDOW_MS + SLOT_MS:
+            for part in pairwise((*range(start_ms, end_ms, steps[0]), end_ms)):
+                yield from divided(*part, steps[1:])
+        elif start_ms < end_ms:
+            yield start_ms, end_ms
+
     days = (first + timedelta(n) for n in range((last - first).days + 2))
-    for start_ms, end_ms in pairwise(day_start_ms(day, zone) for day in days):
-        step = HOUR_MS if start_ms <= now_ms < end_ms + WINDOW_MS else end_ms - start_ms
-        yield from pairwise((*range(start_ms, end_ms, step or 1), end_ms))
+    for day in pairwise(day_start_ms(day, zone) for day in days):
+        yield from divided(*day, (HOUR_MS, SLOT_MS))
 
 
 def _fingerprints(
@@ -113,10 +134,10 @@ def _fingerprints(
 ) -> dict[Span, str]:
     """Return a fingerprint for each span that has calls."""
     margin_ms = WINDOW_MS + HOUR_MS
-    versions = store.hour_versions(spans[0][0] - margin_ms, spans[-1][1] + margin_ms)
+    versions = store.slot_versions(spans[0][0] - margin_ms, spans[-1][1] + margin_ms)
 
     def versions_in(start_ms: int, end_ms: int) -> list[object]:
-        return list(map(versions.get, range(start_ms // HOUR_MS, (end_ms - 1) // HOUR_MS + 1)))
+        return list(map(versions.get, range(start_ms // SLOT_MS, (end_ms - 1) // SLOT_MS + 1)))
 
     return {
         # Until the window after a span has passed, time alone can make a cache write unread.
@@ -137,7 +158,7 @@ def _fingerprints(
 
 def _analyze(
     store: CallReader,
-    lookup: RateLookup,
+    pricing: _Pricing,
     query: Query,
     spans: list[Span],
     left_out: Sequence[Incident],
@@ -146,7 +167,10 @@ def _analyze(
     """Yield each span as soon as it is done, so that memory holds only a few."""
     start_ms, end_ms = spans[0][0], spans[-1][1]
     starts = [start for start, _ in spans]
-    analyses = {n: _SpanAnalysis(SavingTotals(lookup), RunRecorder()) for n in range(len(spans))}
+    analyses = {
+        n: _SpanAnalysis(pricing.new_totals(span, now_ms), RunRecorder())
+        for n, span in enumerate(spans)
+    }
     incidents = [[each for each in left_out if each.overlaps(*span)] for span in spans]
 
     def sift(calls: Iterable[tuple[AnalyzedCall, bool]]) -> Iterator[tuple[AnalyzedCall, bool]]:
