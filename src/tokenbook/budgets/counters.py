@@ -1,7 +1,7 @@
 """The counters' interface.
 
 For each allowance the counters keep what is spent and what is held. Every process that may send a
-call shares them, through a SQLite file or through Valkey. They only compare and swap: the rules by
+call shares them, through the home folder or through Valkey. They only compare and swap: the rules by
 which a hold is granted are in `sharing`.
 
 They also keep the terms of each allowance that has its own, as text that `terms` writes. So a
