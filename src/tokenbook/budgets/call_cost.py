@@ -33,11 +33,13 @@ def worst_case(book: PriceBook, request: HoldRequest, unit: Unit) -> Hold | None
     """The most that the call can cost if its request is not changed. None if it has no price."""
     if unit == REQUESTS:
         return _ONE_REQUEST
-    bounds = request.bounds
+    bounds, output = request.bounds, None
     if bounds.output and not bounds.output.cap:
         tokens, is_guess = _longest_output(book, bounds)
-        bounds = bounds.with_output_tokens(tokens * bounds.output.answers, is_guess)
-    return estimate_hold(book, request.start, bounds) if unit == USD else token_hold(bounds)
+        output = tokens * bounds.output.answers, is_guess
+    if unit == USD:
+        return estimate_hold(book, request.start, bounds, output)
+    return token_hold(bounds, output)
 
 
 def call_cost(
@@ -47,16 +49,16 @@ def call_cost(
     start, bounds, output = request.start, request.bounds, request.bounds.output
     if output is None or unit == REQUESTS:
         return CallCost(worst_case(book, request, unit) or FREE)
-    no_output, rate, may_draw = bounds.with_output_tokens(0), 10**6 * output.answers, False
+    no_output, rate, may_draw = (0, False), 10**6 * output.answers, False
     if unit == USD:
-        input_hold = estimate_hold(book, start, no_output) or FREE
+        input_hold = estimate_hold(book, start, bounds, no_output) or FREE
         # Each fallback model has its own rates.
-        without = holds_by_model(book, start, no_output)
-        with_million = holds_by_model(book, start, bounds.with_output_tokens(rate))
+        without = holds_by_model(book, start, bounds, no_output)
+        with_million = holds_by_model(book, start, bounds, (rate, False))
         rate = max((with_million[m] or FREE).nanos - (without[m] or FREE).nanos for m in without)
         may_draw = _may_draw(book, request, with_million)
     else:
-        input_hold = token_hold(no_output) or FREE
+        input_hold = token_hold(bounds, no_output) or FREE
     tokens, is_guess = _longest_output(book, bounds)
     may_cap = request.terms.may_cap and output.can_be_capped and rate and not is_guess
     # A cap must leave room for an answer after the thinking.
@@ -83,5 +85,5 @@ def _may_draw(book: PriceBook, request: HoldRequest, holds: dict[str | None, Hol
     """Whether a model has a higher rate for images. `holds` are for a million tokens an answer."""
     bounds = request.bounds
     assert bounds.output is not None
-    text = bounds.with_output_tokens(10**6 * bounds.output.answers).with_text_output()
-    return holds_by_model(book, request.start, text) != holds
+    output = 10**6 * bounds.output.answers, False
+    return holds_by_model(book, request.start, bounds.with_text_output(), output) != holds

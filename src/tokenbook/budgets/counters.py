@@ -1,8 +1,8 @@
 """The counters' interface.
 
 For each allowance the counters keep what is spent and what is held. Every process that may send a
-call shares them, through the home folder or through Valkey. They only compare and swap: the rules by
-which a hold is granted are in `sharing`.
+call shares them, through the home folder or through Valkey. They only compare and swap: the rules
+by which a hold is granted are in `sharing`.
 
 They also keep the terms of each allowance that has its own, as text that `terms` writes. So a
 hold checks them in the same atomic step, and no worker has to load them.

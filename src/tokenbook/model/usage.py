@@ -172,15 +172,6 @@ class RequestBounds(msgspec.Struct, frozen=True, gc=False):
         named = requested, *self.fallbacks, *(bound.model for bound in self.bounds)
         return [*dict.fromkeys(filter(None, named))] or [None]
 
-    def with_output_tokens(self, tokens: int, is_guess: bool = False) -> "RequestBounds":
-        """The bounds if the answers have this many tokens in all."""
-        return self._changed(
-            lambda bounds: [
-                replace(bound, quantity=tokens, is_guess=is_guess) if bound.is_output else bound
-                for bound in bounds
-            ]
-        )
-
     def with_text_output(self) -> "RequestBounds":
         return self._changed(
             lambda bounds: [replace(b, kinds=("output",)) if b.is_output else b for b in bounds]
