@@ -1,6 +1,5 @@
 """Prunes old calls and erases users, across the ledger, budgets, alerts and caches."""
 
-import shutil
 from collections import Counter
 from collections.abc import Collection, Iterable
 from contextlib import closing, suppress
@@ -33,7 +32,7 @@ from tokenbook.services.admin import AdminContext
 from tokenbook.services.allowances import get_credit
 from tokenbook.services.context import AppContext
 from tokenbook.services.erased_changes import ChangeErasure, users_with_terms
-from tokenbook.services.reports import SAVINGS_CACHE_FOLDER
+from tokenbook.services.reports import delete_savings_cache
 
 # Begins the name of a folder in which `restore` keeps what it replaced.
 REPLACED_PREFIX = "before-restore-"
@@ -122,6 +121,7 @@ def prune(context: AppContext, before: date, forget: Collection[str]) -> None:
     if forget:
         closed_months.forget_in_closed_months(context.store, period.span_ms[1], forget)
     context.store.purge(None)
+    delete_savings_cache(context.home)
 
 
 def _pruner(context: AppContext) -> Pruner:
@@ -237,8 +237,7 @@ def _erase_copies(context: AppContext, bodies: BodyStore, erasure: Erasure) -> N
     store.purge(erasure.name.is_part_of)
     # This comes after the purge, which waits for every reader that could still see the name.
     erase_from_journals(home, store, erasure)
-    if (home / SAVINGS_CACHE_FOLDER).exists():
-        shutil.rmtree(home / SAVINGS_CACHE_FOLDER)
+    delete_savings_cache(home)
     with closing(open_counters(home, settings)) as counters:
         counters.purge(erasure.is_in_allowance)
     purge_alerts(home, settings, erasure.is_in_alert)

@@ -3,6 +3,7 @@
 `explain` and `savings` import their modules when called, so that `report` starts quickly.
 """
 
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tokenbook.ledger.query import Query
@@ -94,6 +95,12 @@ def explain_change(
     queries = [q for each in (periods, periods.fallback) if each for q in (each.before, each.after)]
     history = _history(context, *queries) if with_history else NO_HISTORY
     return explain(context.store, context.prices, periods, top, history)
+
+
+def delete_savings_cache(home: Path) -> None:
+    """The folder stays, since a dashboard may be filling it again already."""
+    for file in (home / SAVINGS_CACHE_FOLDER).glob("*"):
+        file.unlink(missing_ok=True)
 
 
 def find_savings(context: AppContext, query: Query) -> "Savings":

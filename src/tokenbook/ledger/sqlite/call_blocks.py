@@ -9,7 +9,7 @@ import msgspec
 from tokenbook.ledger.blocks import BLOCK_ROWS, NUMBERS, CallBlock, terms_sql
 from tokenbook.ledger.query import Query
 from tokenbook.ledger.sqlite.sql import SqliteBuilder, period_label
-from tokenbook.model.call import PERIOD_DIMENSIONS
+from tokenbook.model.call import PERIOD_DIMENSIONS, TAG_PREFIX
 from tokenbook.model.periods import SLOT_MS
 
 # Blocks follow the order of the index, by time and then by rowid. So they stay small even where
@@ -21,10 +21,7 @@ _BEFORE_END = "time_ms <= :end AND (time_ms < :end OR rowid < :end_row)"
 
 def read_blocks(db: sqlite3.Connection, query: Query, with_key: bool) -> Iterator[CallBlock]:
     builder = SqliteBuilder(query.zone)
-    labels = (
-        builder.quotient("time_ms", SLOT_MS) if by in PERIOD_DIMENSIONS else builder.group(by)[0]
-        for by in query.by
-    )
+    labels = (_source(builder, by) for by in query.by)
     columns = [
         f"group_concat(json_array({', '.join(terms_sql(with_key))}), char(10))",
         "'[' || group_concat(charges) || ']'",
@@ -56,8 +53,19 @@ def _edges(db: sqlite3.Connection, query: Query) -> Iterator[dict[str, int]]:
     yield edges
 
 
+def _source(builder: SqliteBuilder, dimension: str) -> str:
+    """Periods and tags are found faster in Python, once for each distinct slot or set of tags."""
+    if dimension in PERIOD_DIMENSIONS:
+        return builder.quotient("time_ms", SLOT_MS)
+    return "tags" if dimension.startswith(TAG_PREFIX) else builder.group(dimension)[0]
+
+
 def _labels(dimension: str, values: list[Any], query: Query) -> Sequence[Any]:
-    if dimension not in PERIOD_DIMENSIONS:
+    labels: dict[Any, Any]
+    if dimension in PERIOD_DIMENSIONS:
+        labels = {slot: period_label(dimension, slot, str(query.zone)) for slot in set(values)}
+    elif (tag := dimension.removeprefix(TAG_PREFIX)) != dimension:
+        labels = {text: msgspec.json.decode(text or "{}").get(tag) or None for text in set(values)}
+    else:
         return values
-    by_slot = {slot: period_label(dimension, slot, str(query.zone)) for slot in set(values)}
-    return list(map(by_slot.__getitem__, values))
+    return list(map(labels.__getitem__, values))
