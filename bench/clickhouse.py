@@ -104,6 +104,10 @@ def copy_rows(server, sample, count, times):
         "time_ms": f"toInt64({start} + ({end} - {start}) * ({place} % 1))",
         "user": f"concat('user-', leftPad(toString(toUInt32({USERS} * pow({draw}, 2))), 4, '0'))",
         "session": "concat(session, '-', toString(copy))",
+        # No sum reads these, and they would double the time that this takes.
+        "charges": "'[]'",
+        "raw_usage_json": "NULL",
+        "response_id": "NULL",
     }
     sql = "SELECT name FROM system.columns WHERE database = currentDatabase() AND table ="
     names = [name for (name,) in server.fetch(f"{sql} 'call_rows'")]

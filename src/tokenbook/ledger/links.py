@@ -112,6 +112,22 @@ def _other_side(key: str) -> str:
     return (OFFERS if key[0] == SEEKS else SEEKS) + key[1:]
 
 
+def _placed_later(records: Iterable[Call]) -> list[tuple[int, Call]]:
+    """A time with no seconds may also stand for one in the next minute of the grid."""
+    rounded = (record for record in records if not record.time_ms % MINUTE_MS)
+    return [(minute_of(evidence.last_start_ms(record)), record) for record in rounded]
+
+
+def _minutes(records: Collection[Call]) -> set[int]:
+    minutes = {*map(minute_of, {each.time_ms for each in records}), *dict(_placed_later(records))}
+    return minutes | {_step_start(minute, _LOG) for minute in minutes}
+
+
+def minute_keys(records: Collection[Call]) -> set[str]:
+    """Return the keys that a search from these records reads first."""
+    return {f"{MINUTE}{minute}" for minute in _minutes(records)}
+
+
 class LinkSearch:
     """Follows links from some records to others. It asks the store about each key only once."""
 
@@ -150,11 +166,7 @@ class LinkSearch:
 
     def _offers(self, records: Collection[Call]) -> Iterator[Link]:
         """Yield what the records offer that some record may be seeking."""
-        # A time with no seconds may also stand for one in the next minute of the grid.
-        rounded = (record for record in records if not record.time_ms % MINUTE_MS)
-        placed = [(minute_of(evidence.last_start_ms(record)), record) for record in rounded]
-        minutes = {*map(minute_of, {record.time_ms for record in records}), *dict(placed)}
-        minutes |= {_step_start(minute, _LOG) for minute in minutes}
+        placed, minutes = _placed_later(records), _minutes(records)
         if new := minutes - self._sought_in.keys():
             self._sought_in |= {minute: [] for minute in new}
             for key, sought in self._read([f"{MINUTE}{minute}" for minute in new]):

@@ -7,7 +7,7 @@ when its response id becomes crowded, and each part then gets a version above an
 """
 
 import secrets
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from datetime import UTC
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -30,7 +30,7 @@ from tokenbook.ledger.clickhouse.entries import (
     time_and_key,
 )
 from tokenbook.ledger.clickhouse.sql import ClickHouseBuilder, among, literal
-from tokenbook.ledger.links import Link, LinkSearch, links_of
+from tokenbook.ledger.links import Link, LinkSearch, links_of, minute_keys
 from tokenbook.ledger.rows import COLUMN_NAMES, MERGED, columns_of, encode, records_of, to_columns
 from tokenbook.ledger.upgrade import decode_record, may_need_upgrade
 from tokenbook.model.call import Call
@@ -51,9 +51,13 @@ def is_crowded(client: ClickHouseClient, response_id: str) -> bool:
     return response_key(response_id) in _crowded_keys.get(client, ())
 
 
-def _link_search(client: ClickHouseClient) -> LinkSearch:
+def _link_search(client: ClickHouseClient, known: Mapping[str, list[str]]) -> LinkSearch:
+    """`known` has the ids of the keys that have been read already."""
+
     def read(keys: Collection[str]) -> Iterator[Link]:
-        return ((entry.key, entry.value) for entry in read_entries(client, {"reply": keys}))
+        yield from ((key, each) for key in keys for each in known.get(key, ()))
+        unknown = [key for key in keys if key not in known]
+        yield from ((entry.key, entry.value) for entry in read_entries(client, {"reply": unknown}))
 
     return LinkSearch(read, lambda sql, _: client.fetch(sql), lambda: ClickHouseBuilder(UTC))
 
@@ -67,8 +71,12 @@ class RelatedEntries:
         ids: Iterable[str],
         unstored: Collection[Call] = (),
         response_ids: ResponseIds = (),
+        expected: Collection[Call] = (),
     ):
-        """Start from stored requests, records that may not be stored yet, and responses."""
+        """Start from stored requests, records that may not be stored yet, and responses.
+
+        `expected` has records that will probably be found, which saves a query for their links.
+        """
         self._client, self._crowded = client, _crowded_keys.setdefault(client, set())
         # By request, then by digest.
         self._entries: dict[str, dict[int, StoredEntry]] = {}
@@ -78,14 +86,17 @@ class RelatedEntries:
         # The requests of each response key, and the reverse.
         self._requests: dict[str, set[str]] = {}
         self._responses: dict[str, set[str]] = {}
-        self._search, self.crowded = _link_search(client), set[str]()
+        links: dict[str, list[str]] = {key: [] for key in minute_keys([*unstored, *expected])}
+        self._search, self.crowded = _link_search(client, links), set[str]()
         wanted = [*response_ids, *(record.response_id for record in unstored)]
         new_ids = {*ids, *(record.id for record in unstored)}
         new_keys = {response_key(each) for each in wanted if each}
         asked_ids, asked_keys, unfollowed = set(new_ids), set(new_keys), list(unstored)
+        link_keys = set(links)
         while new_ids or new_keys:
-            found = read_entries(client, {"record": new_ids, "reply": new_keys - self._crowded})
-            self._add_entries(found)
+            keys = (new_keys - self._crowded) | link_keys
+            self._add_entries(read_entries(client, {"record": new_ids, "reply": keys}), links)
+            link_keys = set()
             linked = self._set_aside_crowded(new_keys)
             unfollowed += [record for each in new_ids for record in self._records.get(each, ())]
             new_keys = self._requests.keys() - asked_keys
@@ -122,10 +133,12 @@ class RelatedEntries:
                     del self._responses[request]
         return affected
 
-    def _add_entries(self, entries: Iterable[StoredEntry]) -> None:
+    def _add_entries(self, entries: Iterable[StoredEntry], links: dict[str, list[str]]) -> None:
         by_request: dict[str, dict[int, StoredEntry]] = {}
         for entry in entries:
-            if entry.kind == "reply":
+            if entry.kind == "reply" and entry.key in links:
+                links[entry.key].append(entry.value)
+            elif entry.kind == "reply":
                 self._link(entry.value, entry.key)
             elif entry.is_void or entry.digest not in by_request.get(entry.key, ()):
                 by_request.setdefault(entry.key, {})[entry.digest] = entry
@@ -186,7 +199,7 @@ class RelatedEntries:
     def is_overtaken(self) -> bool:
         """Whether a copy has been stored meanwhile, whose writer could not see these rows yet."""
         records = [record for own in self._records.values() for record in own]
-        copies = _link_search(self._client).seekers_of(records)
+        copies = _link_search(self._client, {}).seekers_of(records)
         return not copies <= self._entries.keys()
 
     def versions(self) -> dict[str, int]:
@@ -236,7 +249,7 @@ def derive_rows(
     stored_links: set[Link] = set()
     stored_prices: set[bytes] = set()
     while True:
-        related = RelatedEntries(client, ids, (), response_ids)
+        related = RelatedEntries(client, ids, (), response_ids, inserted)
         rows, links = related.rows(price), related.links_of_crowded() - stored_links
         stored_links |= links
         needed = [*related.missing_entries(), *(link_entry(*link) for link in links)]
