@@ -10,6 +10,7 @@ from zoneinfo import ZoneInfo
 import pytest
 from msgspec.structs import replace
 
+from tests.released.conftest import NOW, restore_clickhouse
 from tests.support.clickhouse import ledger_at, server_at, use_store
 from tests.support.records import finished, started
 from tests.support.varied import ODD, add, varied
@@ -338,6 +339,15 @@ def test_doctor_finds_a_wrong_block_and_repair_removes_it(one, url):
     assert one.faults() == ["The stored sums of 1 day or hour do not agree with the calls."]
     one.repair()
     assert (cost(one), one.faults()) == (300, [])
+
+
+def test_a_released_ledger_gets_rollups(tmp_path, url, statements, monkeypatch):
+    restore_clickhouse(url)
+    monkeypatch.setattr(rollup_reader, "now_ms", lambda: NOW * 1000 + 2 * DAY_MS)
+    with ledger_at(tmp_path, url) as ledger:
+        for query in (BY_USER, Query(("day", "model"), zone=ZONES[1])):
+            assert ledger.totals(query) == ledger.totals(query, scan=True) != {}
+        assert (statements.count(READ), ledger.faults()) == (2, [])
 
 
 def test_an_erased_name_leaves_the_rollups(home, url):
