@@ -12,7 +12,7 @@ from tests.support.records import NOON
 from tests.support.varied import ODD, varied
 from tokenbook.ledger import time_windows
 from tokenbook.ledger.account_totals import AccountLedger, accounts_with_spend, lines_by_day
-from tokenbook.ledger.clickhouse import reader
+from tokenbook.ledger.clickhouse import reader, rollup_reader
 from tokenbook.ledger.query import Filter, Query
 from tokenbook.ledger.transfer import dump_rows
 from tokenbook.model.call import FIELD_DIMENSIONS, PERIOD_DIMENSIONS
@@ -115,6 +115,10 @@ def other_answers(store):
 @pytest.mark.parametrize("seed", range(2))
 def test_both_stores_agree(tmp_path, clickhouse, monkeypatch, seed):
     monkeypatch.setattr(reader, "PAGE_ROWS", 60)
+    if seed:  # Even so few calls are then summed from rollups.
+        monkeypatch.setattr(rollup_reader, "ROWS_TO_READ", 0)
+        monkeypatch.setattr(rollup_reader, "ROWS_TO_BUILD", 0)
+        monkeypatch.setattr(rollup_reader, "now_ms", lambda: FIRST_MS + 20 * DAY_MS)
     dice = random.Random(seed)
     with (
         ledger_at(tmp_path / "one", None, price=repriced) as file,
