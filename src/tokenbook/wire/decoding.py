@@ -146,6 +146,11 @@ class LazyObject:
 EMPTY_OBJECT = LazyObject(b"{}")
 
 
+def as_list(value: Any) -> list[Any]:
+    """For a field that may hold one item in place of a list."""
+    return value if isinstance(value, list) else [value] if value else []
+
+
 def short_name(value: object) -> str | None:
     """Return a name or an id cut to a length that can be stored, or None if it is not a string."""
     return value[:MAX_NAME_LENGTH] if value and isinstance(value, str) else None

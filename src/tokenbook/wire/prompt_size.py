@@ -11,7 +11,7 @@ from tokenbook.providers.images import image_rule
 from tokenbook.providers.model_habits import habits_of
 from tokenbook.providers.registry import bare_model_name
 from tokenbook.wire.counts import largest_count
-from tokenbook.wire.decoding import dig
+from tokenbook.wire.decoding import as_list, dig
 from tokenbook.wire.media import read_media
 from tokenbook.wire.output_cap import OutputSettings
 from tokenbook.wire.prompt_bound import fingerprint
@@ -218,9 +218,9 @@ def marked_for_caching(request: dict[str, Any], layout: PromptLayout) -> dict[st
     """
     blocks: list[tuple[str, Any]] = []
     for name in (*layout.tools, layout.tools_inside or "", *layout.system, *layout.messages):
-        for part in _as_list(request.get(name)):
+        for part in as_list(request.get(name)):
             content = part.get("content", part) if isinstance(part, dict) else part
-            blocks += [(name, block) for block in _as_list(content)]
+            blocks += [(name, block) for block in as_list(content)]
     marks = [index for index, (_, block) in enumerate(blocks) if _has_cache_mark(block)]
     end = len(blocks) if request.get("cache_control") else max(marks, default=-1) + 1
     # Bedrock's mark is a block of its own, after the one that it marks.
@@ -229,10 +229,6 @@ def marked_for_caching(request: dict[str, Any], layout: PromptLayout) -> dict[st
     for name, block in blocks[: min(end, last)]:
         marked.setdefault(name, []).append(block)
     return marked
-
-
-def _as_list(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value] if value else []
 
 
 def _has_cache_mark(block: Any) -> bool:

@@ -12,7 +12,7 @@ import msgspec
 from msgspec.structs import replace
 
 from tokenbook.model.transcript import Turn, TurnKind
-from tokenbook.wire.decoding import ANY_VALUE, BAD_JSON, decode
+from tokenbook.wire.decoding import ANY_VALUE, BAD_JSON, as_list, decode
 from tokenbook.wire.framing import Framing
 from tokenbook.wire.request import PromptLayout
 from tokenbook.wire.response import ResponseReader
@@ -49,10 +49,6 @@ def _as_object(value: Any) -> dict[str, Any]:
     return value if isinstance(value, dict) else {}
 
 
-def _as_list(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value] if value else []
-
-
 def _first_of(block: Any, *names: str) -> Any:
     return next(filter(None, map(_as_object(block).get, names)), None)
 
@@ -76,8 +72,8 @@ def prompt_turns(request: dict[str, Any], layout: PromptLayout) -> list[Turn]:
 def _tool_list_turns(tools: Any) -> Iterator[Turn]:
     """Only names are kept, because a definition can hold a server's address, headers and token."""
     names = []
-    for tool in _as_list(tools):
-        declared = _as_list(_first_of(tool, *_DECLARATIONS))
+    for tool in as_list(tools):
+        declared = as_list(_first_of(tool, *_DECLARATIONS))
         names += [_first_of(each, "name") for each in declared]
         if not declared:
             only_key = next(iter(_as_object(tool)), "")
@@ -88,7 +84,7 @@ def _tool_list_turns(tools: Any) -> Iterator[Turn]:
 
 def _content_turns(content: Any, role: str, keep_role: bool = False) -> Iterator[Turn]:
     """`content` is text, a message, a block or a list. With `keep_role`, `role` always wins."""
-    for each in _as_list(content):
+    for each in as_list(content):
         if isinstance(each, str) and each:
             yield Turn(role, "text", each)
         elif isinstance(each, dict):
@@ -112,9 +108,9 @@ def _message_turns(message: dict[str, Any], role: str) -> Iterator[Turn]:
     yield from _content_turns(content, role)
     other_text = _first_of(message, "refusal") or _first_of(message.get("audio"), "transcript")
     yield from _content_turns(other_text, role)
-    for _ in _as_list(message.get("images")):
+    for _ in as_list(message.get("images")):
         yield Turn(role, "media", "[image]")
-    for call in _as_list(_first_of(message, "tool_calls", "function_call")):
+    for call in as_list(_first_of(message, "tool_calls", "function_call")):
         yield _tool_call_turn(_first_of(call, "function", "custom") or call)
 
 
@@ -245,10 +241,10 @@ class _AnswerReader(UsageReader):
         if self.answer_text:
             self._add(0, [Turn(_ROLE, "text", self.answer_text(event))])
         elif "choices" in event:
-            for choice in _as_list(event["choices"]):
+            for choice in as_list(event["choices"]):
                 self._read_choice(_as_object(choice))
         elif "candidates" in event:
-            for each in map(_as_object, _as_list(event["candidates"])):
+            for each in map(_as_object, as_list(event["candidates"])):
                 turns = _message_turns(_as_object(each.get("content")), _ROLE)
                 self._add(each.get("index") or 0, turns)
         elif kind.startswith("response."):
@@ -281,7 +277,7 @@ class _AnswerReader(UsageReader):
         delta = delta or {"content": choice.get("text")}
         for turn in _message_turns(delta | {"tool_calls": None}, _ROLE):
             self._add((index, turn.kind), [turn])
-        for call in map(_as_object, _as_list(delta.get("tool_calls"))):
+        for call in map(_as_object, as_list(delta.get("tool_calls"))):
             # Some hosts give every call the same index, and some repeat a call's id and name.
             position, call_id = repr((index, call.get("index"))), _as_text(call.get("id"))
             if call_id:
@@ -301,7 +297,7 @@ class _AnswerReader(UsageReader):
         elif response.get("error"):
             self._add_error(response["error"])
         elif not self._slots:  # Some hosts stream only the last event.
-            for number, item in enumerate(_as_list(response.get("output"))):
+            for number, item in enumerate(as_list(response.get("output"))):
                 self._set(number, _content_turns(item, _ROLE))
 
     def _read_block_event(self, slot: object, event: dict[str, Any]) -> None:

@@ -157,10 +157,10 @@ class ClickHouseReader(CallReader):
         return [ChargeSum(row[:width], *row[width:]) for row in exact]
 
     def _by_group(
-        self, query: Query, values: Sequence[str], condition: str = "1", ending: str = ""
+        self, query: Query, values: Sequence[str], ending: str = ""
     ) -> dict[Group, tuple[Any, ...]]:
         builder = self.sql_builder(query.zone)
-        source = f"{builder.rows} WHERE {builder.where(query)} AND {condition}"
+        source = f"{builder.rows} WHERE {builder.where(query)}"
         sql = builder.grouped(query.by, ["count()", *values], source)
         return self._fetch_sums(f"{sql} {ending}", builder, len(query.by))
 
