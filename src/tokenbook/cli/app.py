@@ -59,6 +59,8 @@ COMMANDS = {
 def build_cli(names: Iterable[str] = COMMANDS) -> "typer.Typer":
     import typer
 
+    from tokenbook.cli.plain_values import PlainValuesGroup
+
     def options(
         version: Annotated[
             bool, typer.Option("--version", callback=_print_version, help="Print the version.")
@@ -68,6 +70,7 @@ def build_cli(names: Iterable[str] = COMMANDS) -> "typer.Typer":
 
     app = typer.Typer(
         help="A ledger of LLM spend. Its data is in the folder that TOKENBOOK_HOME names.",
+        cls=PlainValuesGroup,
         callback=options,
         no_args_is_help=True,
         add_completion=False,
@@ -91,7 +94,7 @@ def _load(name: str) -> Any:
 def _plain_call(arguments: list[str]) -> Callable[[], object] | None:
     """Return the call for a common command line that needs no parsing.
 
-    Typer's parser loads pydantic, which takes a third of a short command's time.
+    These two are run often, and loading Typer would take a good part of their time.
     """
     match arguments:
         case ["import", "--agents"]:
@@ -120,7 +123,9 @@ def main() -> None:
     # Load only the command that is named, so that it starts quickly.
     named = [name for name in sys.argv[1:2] if name in COMMANDS]
     try:
-        if call := _plain_call(sys.argv[1:]):
+        if sys.argv[1:] == ["--version"]:
+            _print_version(True)
+        elif call := _plain_call(sys.argv[1:]):
             log_to_stderr()
             call()
         else:
