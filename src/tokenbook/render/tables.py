@@ -1,15 +1,17 @@
 """Lays out tables for the terminal, and formats their cells."""
 
+import re
 import shutil
 import sys
 import textwrap
 from collections.abc import Iterable, Sequence
-from decimal import ROUND_HALF_UP, Decimal
+from decimal import Decimal
+from functools import lru_cache
 
 import msgspec
 from rich.cells import cell_len, set_cell_size
 
-from tokenbook.model.money import to_nanos, usd
+from tokenbook.model.money import to_nanos
 
 UNKNOWN_CELL = "-"
 BAR_WIDTH = 12
@@ -17,6 +19,9 @@ _MAX_PLACES = 6
 _COLUMN_GAP = "  "
 _MIN_TEXT_WIDTH = 12
 _PROSE_WIDTH = 100
+_PRINTABLE_ASCII = bytes(range(32, 127))
+# These change the width of the character beside them.
+_JOINS = re.compile("[\u200d\ufe0f]")
 _EIGHTHS = " ▏▎▍▌▋▊▉"
 
 
@@ -67,13 +72,18 @@ def format_duration(ms: int | None) -> str:
 def format_amounts(column: Sequence[int | None]) -> list[str]:
     """Format nano-dollars with enough places for the smallest. No cost is shown as $0."""
     smallest = min((abs(nanos) for nanos in column if nanos), default=10**9)
-    step = Decimal(1).scaleb(-min(max(11 - len(str(smallest)), 2), _MAX_PLACES))
+    places = min(max(11 - len(str(smallest)), 2), _MAX_PLACES)
+    step, steps_per_usd = 10 ** (9 - places), 10**places
 
     def amount(nanos: int) -> str:
-        rounded = usd(nanos).quantize(step, ROUND_HALF_UP)
-        return f"<${step:f}" if nanos and not rounded else f"${rounded:,f}"
+        steps = (abs(nanos) + step // 2) // step  # Half is rounded away from zero.
+        if nanos and not steps:
+            return f"<$0.{1:0{places}}"
+        dollars, fraction = divmod(steps, steps_per_usd)
+        return f"${'-' * (nanos < 0)}{dollars:,}.{str(fraction).zfill(places)}"
 
-    return ["unknown" if nanos is None else amount(nanos) for nanos in column]
+    texts = {nanos: "unknown" if nanos is None else amount(nanos) for nanos in set(column)}
+    return list(map(texts.__getitem__, column))
 
 
 def format_usd_amounts(column: Sequence[Decimal | None]) -> list[str]:
@@ -115,41 +125,69 @@ def print_table(columns: Iterable[TextColumn], has_total: bool = False) -> None:
 
 def table_text(columns: Iterable[TextColumn], has_total: bool, max_width: int | None) -> str:
     """With `has_total`, a rule is drawn above the last row."""
-    sized = [(c, max(map(_width, [c.title, *c.cells]))) for c in columns]
+    sized = [_Sized.of(column) for column in columns]
     if max_width:
         sized = _fit(sized, max_width)
-    texts = [[_pad(text, width, c.numeric) for text in (c.title, *c.cells)] for c, width in sized]
+    texts = [each.padded() for each in sized]
     lines = [_COLUMN_GAP.join(row).rstrip() for row in zip(*texts, strict=True)]
-    rule = _COLUMN_GAP.join("-" * width for column, width in sized if column.title)
+    rule = _COLUMN_GAP.join("-" * each.width for each in sized if each.column.title)
     if has_total:
         lines.insert(-1, rule)
     lines.insert(1, rule)
     return "\n".join(lines)
 
 
-def _fit(sized: list[tuple[TextColumn, int]], max_width: int) -> list[tuple[TextColumn, int]]:
+class _Sized(msgspec.Struct, eq=False):
+    """A column's title and cells, the width of each, and the width that the column gets."""
+
+    column: TextColumn
+    texts: list[str]
+    widths: list[int]
+    width: int
+
+    @classmethod
+    def of(cls, column: TextColumn) -> "_Sized":
+        texts = [column.title, *column.cells]
+        widths = list(map(len if "".join(texts).isascii() else _width, texts))
+        return cls(column, texts, widths, max(widths))
+
+    def padded(self) -> list[str]:
+        width, justify = self.width, str.rjust if self.column.numeric else str.ljust
+        return [
+            justify(text, width - own + len(text))
+            if own <= width
+            else set_cell_size(text, width - 1) + "…"
+            for text, own in zip(self.texts, self.widths, strict=True)
+        ]
+
+
+def _fit(sized: list[_Sized], max_width: int) -> list[_Sized]:
     gap = len(_COLUMN_GAP)
-    while (excess := sum(width + gap for _, width in sized) - gap - max_width) > 0:
-        droppable = max(sized, key=lambda entry: entry[0].expendable)
-        widest = max(sized, key=lambda entry: entry[1] * entry[0].shrinks)
-        column, width = widest
-        can_shrink = column.shrinks and width > _MIN_TEXT_WIDTH
-        if droppable[0].expendable and not (can_shrink and width > max_width // 3):
+    while (excess := sum(each.width + gap for each in sized) - gap - max_width) > 0:
+        droppable = max(sized, key=lambda each: each.column.expendable)
+        widest = max(sized, key=lambda each: each.width * each.column.shrinks)
+        width = widest.width
+        can_shrink = widest.column.shrinks and width > _MIN_TEXT_WIDTH
+        if droppable.column.expendable and not (can_shrink and width > max_width // 3):
             sized.remove(droppable)
         elif can_shrink:
-            narrower = max(width - excess, width * 3 // 4, _MIN_TEXT_WIDTH)
-            sized[sized.index(widest)] = column, narrower
+            widest.width = max(width - excess, width * 3 // 4, _MIN_TEXT_WIDTH)
         else:
             break
     return sized
 
 
 def _width(text: str) -> int:
-    return len(text) if text.isascii() else cell_len(text)
+    """Rich measures slowly, so it is given only what is not ASCII, which is often the same."""
+    if text.isascii():
+        return len(text)
+    if _JOINS.search(text):
+        return cell_len(text)
+    others = text.encode(errors="surrogatepass").translate(None, _PRINTABLE_ASCII)
+    return len(text) + _extra_width(others)
 
 
-def _pad(text: str, width: int, numeric: bool) -> str:
-    padding = width - _width(text)
-    if padding < 0:
-        return set_cell_size(text, width - 1) + "…"
-    return " " * padding + text if numeric else text + " " * padding
+@lru_cache(4096)
+def _extra_width(encoded: bytes) -> int:
+    text = encoded.decode(errors="surrogatepass")
+    return cell_len(text) - len(text)
