@@ -18,9 +18,11 @@ from tests.budgets.test_enforcer import DOLLAR, Caller, ended, record, store_cal
 from tests.support.budgets import budget
 from tests.support.valkey import ValkeyServer
 from tokenbook.alerts.check import check_alerts
-from tokenbook.budgets import sync, terms_sync
+from tokenbook.budgets import ranking, sync, terms_sync
 from tokenbook.budgets.ranking import fullest_status
 from tokenbook.budgets.scope import BudgetScope
+from tokenbook.budgets.status import budget_status
+from tokenbook.keys.key import VirtualKey
 from tokenbook.ledger.query import Filter
 from tokenbook.model import periods
 from tokenbook.model.errors import Conflict, InputError, NotFound
@@ -533,3 +535,54 @@ def test_the_first_allowances_are_those_of_the_whole_list(shop):
         assert fullest_status(context.store, scope, shop.clock.ms, {}, 3).left_out > 10
         (use,) = budget_uses(context.store, context.settings, shop.clock.ms)
     assert use.used_usd == whole.allowances[1].used_usd
+
+
+def crowd(shop, users):
+    """User number n has spent n cents of $2, with the key `even` or `odd`."""
+    now = shop.clock.ms
+    starts = (record(now, user=f"u{n}", key=("even", "odd")[n % 2]) for n in range(1, users + 1))
+    store_calls(shop.homes[0], *(ended(s, n * DOLLAR // 100) for n, s in enumerate(starts, 1)))
+
+
+@everywhere
+@pytest.mark.parametrize("few", [0, 500], ids=["ranked", "looked up"])
+def test_a_keys_status_has_the_fullest_allowance_that_it_used_in_that_ones_period(
+    shop, monkeypatch, few
+):
+    monkeypatch.setattr(ranking, "_FEW", few)
+    crowd(shop, 121)
+    # Her period began on 5 January, after the key's only call for her. Bo's began on 20 December.
+    for user, anchor, spent in ("ann", "2030-12-05", 190), ("bo", "2030-12-20", 150):
+        shop.set(user, anchor=anchor)
+        earlier = ended(record(ms("2030-12-28"), user=user, key="even"), 0)
+        later = ended(record(ms("2031-01-08"), user=user, key="odd"), spent * DOLLAR // 100)
+        store_calls(shop.homes[0], earlier, later)
+
+    def used(name, **tags):
+        key = VirtualKey(name=name, hash="", created_ms=0, tags=tags)
+        with open_context(shop.homes[0]) as context:
+            uses = budget_uses(context.store, context.settings, shop.clock.ms, key)
+        return [use.used_usd for use in uses]
+
+    assert used("odd") == [Decimal("1.9")]
+    assert used("even") == [Decimal("1.5")]
+    assert used("even", user="ann") == [Decimal("1.9")]
+    assert used("unused") == []
+    assert used("unused", user="new") == [0]
+
+
+@everywhere
+def test_every_allowance_from_a_share_on_is_kept(shop):
+    crowd(shop, 250)
+    shop.set("blocked", limit_usd="0")
+    shop.top_up("first", 5, user="u250")
+    with open_context(shop.homes[0]) as context:
+        scope, now = BudgetScope(context.settings.budgets[0], context.settings.zone), shop.clock.ms
+        status = fullest_status(context.store, scope, now, {}, 1, from_share=0.8)
+        whole = budget_status(context.store, scope, now, {})
+    assert {each.value for each in status.allowances} == {
+        "blocked",
+        *(f"u{number}" for number in range(160, 251)),
+    }
+    assert status.allowances[:90] == whole.allowances[:90]
+    assert status.left_out == 159

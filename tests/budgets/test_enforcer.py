@@ -14,12 +14,11 @@ from zoneinfo import ZoneInfo
 import pytest
 from msgspec.structs import replace
 
-from tests.support.budgets import budget
+from tests.support.budgets import budget, budget_statuses
 from tests.support.responses import MODEL
 from tokenbook.budgets import enforcer
 from tokenbook.budgets.enforcer import BudgetEnforcer
 from tokenbook.budgets.file_counters import COUNTERS_FILE
-from tokenbook.budgets.status import budget_statuses
 from tokenbook.config.loading import parse_settings
 from tokenbook.ledger.journal import Journal
 from tokenbook.metering.admission import rejection_record

@@ -9,10 +9,10 @@ from types import SimpleNamespace
 import pytest
 
 from tests.support.agent_logs import claude_reply, write
+from tests.support.budgets import budget_statuses
 from tests.support.clickhouse import use_store
 from tests.support.product import Product
 from tests.support.responses import CHAT_URL, MODEL, chat, exchange, message
-from tokenbook.budgets.status import budget_statuses
 from tokenbook.ledger.query import Query
 from tokenbook.model.periods import now_ms
 from tokenbook.services.context import open_context

@@ -8,8 +8,8 @@ import pytest
 import tzlocal
 from msgspec.structs import replace
 
+from tests.support.budgets import budget_statuses
 from tokenbook.alerts.state import alert_history
-from tokenbook.budgets.status import budget_statuses
 from tokenbook.demo.home import fill_home, generate_calls
 from tokenbook.demo.providers import UNTRACKED_SOURCE
 from tokenbook.incidents.incident import incident_costs

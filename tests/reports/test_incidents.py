@@ -5,6 +5,7 @@ from datetime import UTC, date
 
 import pytest
 
+from tests.support.budgets import budget_statuses
 from tests.support.planted import amounts, plant, savings_of
 from tests.support.steady_chat import (
     CALL_NANOS,
@@ -22,7 +23,6 @@ from tests.support.steady_chat import (
     steady,
 )
 from tokenbook.alerts.check import check_alerts
-from tokenbook.budgets.status import budget_statuses
 from tokenbook.ledger.query import Filter, Query
 from tokenbook.model.money import to_nanos
 from tokenbook.model.periods import from_ms

@@ -6,6 +6,8 @@ from decimal import Decimal
 
 from tests.support import responses
 from tests.support.responses import MODEL
+from tokenbook.budgets.scope import BudgetScope
+from tokenbook.budgets.status import budget_status
 
 CHAT = "/openai/v1/chat/completions"
 # An answer that runs to a cap of 1,000 tokens, with 10 tokens of prompt.
@@ -37,3 +39,8 @@ def allowances(product, name="cap"):
         row["value"]: {k[:-4]: v and Decimal(v) for k, v in row.items() if k.endswith("_usd")}
         for row in standing["allowances"]
     }
+
+
+def budget_statuses(store, settings, now_ms):
+    scopes = (BudgetScope(each, settings.zone) for each in settings.budgets)
+    return [budget_status(store, scope, now_ms, {}) for scope in scopes]

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from msgspec.structs import replace
 
 from tokenbook.alerts.alert import FOREVER_MS, MAX_LISTED, AlertLevel, PendingAlert
-from tokenbook.alerts.context import TIME_FORMAT, RuleContext, dedup_key
+from tokenbook.alerts.context import TIME_FORMAT, RuleContext, dedup_key, has_forecast_alerts
 from tokenbook.alerts.wording import quote, truncate_list, unpriced_note
 from tokenbook.budgets.amounts import Amounts
 from tokenbook.budgets.rejected_calls import recent_rejections
@@ -18,9 +18,6 @@ from tokenbook.model.errors import count_text
 from tokenbook.model.money import encode_json
 from tokenbook.model.periods import from_ms
 from tokenbook.model.units import USD
-
-# One person's week does not predict their month.
-_TOO_ERRATIC_TO_FORECAST = ("user", "session")
 
 
 def check_thresholds(context: RuleContext) -> Iterator[PendingAlert]:
@@ -76,7 +73,7 @@ def check_rejections(context: RuleContext) -> Iterator[PendingAlert]:
 def check_forecasts(context: RuleContext) -> Iterator[PendingAlert]:
     for status in context.budget_statuses:
         budget, percent = status.budget, context.options.forecast_percent
-        if budget.period not in ("week", "month") or budget.per in _TOO_ERRATIC_TO_FORECAST:
+        if not has_forecast_alerts(budget):
             continue
         if _has_ended(context, status) or not context.has_baseline(context.today):
             continue

@@ -3,13 +3,19 @@
 from collections.abc import Iterable
 from datetime import date, datetime, timedelta
 from functools import cached_property
+from math import inf
 
 import msgspec
 
 from tokenbook.alerts.state import AlertState
 from tokenbook.budgets.pace import RecentDays
+from tokenbook.budgets.ranking import fullest_status
+from tokenbook.budgets.rejected_calls import rejected_values
 from tokenbook.budgets.scope import BudgetScope
+from tokenbook.budgets.shared_sums import with_shared_sums
 from tokenbook.budgets.status import BudgetStatus, budget_status
+from tokenbook.budgets.terms import LoggedTerms
+from tokenbook.config.sections import Budget
 from tokenbook.ledger.query import BILLED_ONLY, Filter, Group, Query, Totals
 from tokenbook.ledger.store import Store
 from tokenbook.ledger.time_windows import CallWindow
@@ -28,6 +34,11 @@ _MAX_LOOKBACK_MS = 7 * DAY_MS
 
 def dedup_key(*parts: object) -> str:
     return msgspec.json.encode(parts).decode()
+
+
+def has_forecast_alerts(budget: Budget) -> bool:
+    """One person's week does not predict their month."""
+    return budget.period in ("week", "month") and budget.per not in ("user", "session")
 
 
 class RuleContext:
@@ -94,27 +105,38 @@ class RuleContext:
     def budget_statuses(self) -> list[BudgetStatus]:
         """The status of each budget period that has just ended, and then of each current one."""
         scopes = [BudgetScope(budget, self.zone) for budget in self.budgets]
-        recent = RecentDays(self.store, self.zone, self.now_ms)
-        current = [budget_status(self.store, s, self.now_ms, {}, recent=recent) for s in scopes]
+        store = with_shared_sums(self.store)
+        recent = RecentDays(store, self.zone, self.now_ms)
+        current = [self._current_status(store, scope, recent) for scope in scopes]
         ended = []
         for scope in scopes:
             if scope.window_ms:
                 last_ms = self.now_ms - scope.window_ms
-                ended.append(budget_status(self.store, scope, last_ms, {}, is_past=True))
+                ended.append(budget_status(store, scope, last_ms, {}, is_past=True))
         for day in self.recent_days()[:-1]:
             end_ms = self.end_ms(day)
-            recent = RecentDays(self.store, self.zone, end_ms - 1)
+            recent = RecentDays(store, self.zone, end_ms - 1)
             for scope, status in zip(scopes, current, strict=True):
                 if scope.window_ms:
                     continue
                 anchors = {None, *(allowance.anchor for allowance in status.allowances)}
+                if status.left_out:
+                    anchors |= LoggedTerms(store.changes, scope, end_ms).limits_and_anchors()[1]
                 if any(scope.period_at(end_ms - 1, each).resets_ms == end_ms for each in anchors):
-                    past = budget_status(
-                        self.store, scope, end_ms - 1, {}, is_past=True, recent=recent
-                    )
+                    past = budget_status(store, scope, end_ms - 1, {}, is_past=True, recent=recent)
                     over = [each for each in past.allowances if each.period.resets_ms == end_ms]
                     ended.append(msgspec.structs.replace(past, allowances=over, resets_ms=end_ms))
         return ended + current
+
+    def _current_status(self, store: Store, scope: BudgetScope, recent: RecentDays) -> BudgetStatus:
+        """Allowances below every threshold are left out, unless their forecast may alert."""
+        if has_forecast_alerts(scope.budget):
+            return budget_status(store, scope, self.now_ms, {}, recent=recent)
+        rejected = rejected_values(store, scope, self.now_ms, self.recent_from_ms)
+        share = min(scope.budget.thresholds, default=inf) / 100
+        return fullest_status(
+            store, scope, self.now_ms, {}, 1, also=rejected, recent=recent, from_share=share
+        )
 
     @cached_property
     def spend_by_day(self) -> dict[date, Totals]:

@@ -42,9 +42,12 @@ def recent_rejections(
                 yield allowance, count
 
 
-def rejected_values(store: CallReader, scope: BudgetScope, now_ms: int) -> set[str]:
-    """The `per` values of all the calls that any limit has rejected in the last hour."""
-    window, per = CallWindow(store, now_ms - HOUR_MS, now_ms + 1, _REJECTED), scope.budget.per
+def rejected_values(
+    store: CallReader, scope: BudgetScope, now_ms: int, since_ms: int | None = None
+) -> set[str]:
+    """The `per` values of the calls that any limit has rejected, by default in the last hour."""
+    since_ms = now_ms - HOUR_MS if since_ms is None else since_ms
+    window, per = CallWindow(store, since_ms, now_ms + 1, _REJECTED), scope.budget.per
     if not per or scope.budget.action != "block":
         return set()
     return {str(value or SHARED) for (value,) in window.counts([per], _MAX_REJECTIONS)}

@@ -15,7 +15,6 @@ from tokenbook.budgets.pace import RecentDays
 from tokenbook.budgets.scope import SHARED, BudgetScope, PeriodRange
 from tokenbook.budgets.terms import LoggedTerms
 from tokenbook.config.sections import Budget
-from tokenbook.config.settings import Settings
 from tokenbook.ledger.query import Filter, Query
 from tokenbook.ledger.reader import CallReader
 from tokenbook.ledger.retention.erasure import ERASED
@@ -69,15 +68,6 @@ class BudgetStatus(msgspec.Struct, frozen=True):
     left_out: int = 0
 
 
-def budget_statuses(
-    store: Store, settings: Settings, now_ms: int, held: Mapping[str, int] | None = None
-) -> list[BudgetStatus]:
-    """`held` comes from `Counters.held_amounts`."""
-    scopes = (BudgetScope(budget, settings.zone) for budget in settings.budgets)
-    recent = RecentDays(store, settings.zone, now_ms)
-    return [budget_status(store, scope, now_ms, held or {}, recent=recent) for scope in scopes]
-
-
 def budget_status(
     store: Store,
     scope: BudgetScope,
@@ -88,7 +78,10 @@ def budget_status(
     is_past: bool = False,
     recent: RecentDays | None = None,
 ) -> BudgetStatus:
-    """Report on the allowances of these `values`, or on all that are used or have own terms."""
+    """Report on the allowances of these `values`, or on all that are used or have own terms.
+
+    `held` comes from `Counters.held_amounts`.
+    """
     period = scope.period_at(now_ms)
     allowances = _with_own_terms(store, scope, now_ms, values, is_past)
 

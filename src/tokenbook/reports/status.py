@@ -3,8 +3,7 @@
 `tokenbook status` must start quickly, so this imports neither prices nor the other reports.
 """
 
-from collections.abc import Iterator
-from datetime import timedelta, tzinfo
+from datetime import date, timedelta, tzinfo
 from decimal import Decimal
 
 import msgspec
@@ -12,7 +11,9 @@ from msgspec.structs import replace
 
 from tokenbook.budgets.ranking import fullest_status
 from tokenbook.budgets.scope import BudgetScope
-from tokenbook.budgets.status import Allowance, BudgetStatus, budget_status, default_allowance
+from tokenbook.budgets.shared_sums import MatchingCalls, with_shared_sums
+from tokenbook.budgets.status import Allowance, default_allowance
+from tokenbook.budgets.terms import has_logged_terms
 from tokenbook.config.settings import Settings
 from tokenbook.keys.key import VirtualKey
 from tokenbook.ledger.query import Filter, Query, Totals
@@ -26,6 +27,8 @@ from tokenbook.model.units import USD, Unit
 # A budget is near its limit from this percentage on.
 NEAR_PERCENT = 80
 _NO_PRICE = (Filter("usage_status", ("final",)), Filter("cost_status", ("unknown",)))
+# Each day of the month, and so each weekday.
+_EVERY_ANCHOR = [date(2000, 1, day) for day in range(1, 32)]
 _MEASURES = (
     "calls", "cost_nanos", "estimated", "partial", "unknown", "subscription_calls",
     "subscription_nanos", "subscription_partial", "subscription_unknown",
@@ -124,12 +127,11 @@ def budget_uses(
     store: Store, settings: Settings, now_ms: int, key: VirtualKey | None = None
 ) -> list[BudgetUse]:
     """Return each budget's most used allowance, the nearest to its limit first."""
-    uses = []
+    store, uses = with_shared_sums(store), []
     for budget in settings.budgets:
         scope = BudgetScope(budget, settings.zone)
         if key:
-            status = budget_status(store, scope, now_ms, {}, with_forecast=False)
-            allowances = list(_allowances_of(key, store, scope, status, now_ms))
+            allowances = _allowances_of(key, store, scope, now_ms)
         else:
             allowances = fullest_status(store, scope, now_ms, {}, 1, with_forecast=False).allowances
         if not allowances:
@@ -148,13 +150,10 @@ def budget_uses(
 
 
 def _uncounted_calls(store: Store, scope: BudgetScope, allowances: list[Allowance]) -> int:
-    periods = {each.value or "": each.period for each in allowances if each.not_priced}
-    total = 0
-    for period in set(periods.values()):
-        query = scope.during(Query(scope.dimensions, _NO_PRICE, zone=scope.zone), period)
-        groups = scope.allowances_in(store.sums(query, ("calls",)).items())
-        total += sum(calls for value, _, (calls,) in groups if periods.get(value) == period)
-    return total
+    if not (unpriced := [each for each in allowances if each.not_priced]):
+        return 0
+    calls = MatchingCalls(store, scope, _NO_PRICE, {each.period for each in unpriced})
+    return sum(map(calls.count, unpriced))
 
 
 def _used_percent(allowance: Allowance) -> int:
@@ -164,23 +163,24 @@ def _used_percent(allowance: Allowance) -> int:
 
 
 def _allowances_of(
-    key: VirtualKey, store: CallReader, scope: BudgetScope, status: BudgetStatus, now_ms: int
-) -> Iterator[Allowance]:
-    """Yield those that the key has used in this period, and the one that its tags lead to."""
-    own = (Filter("key", (key.name,)),)
-    by_value = {allowance.value or "": allowance for allowance in status.allowances}
-    values = set()
-    for period in {allowance.period for allowance in status.allowances}:
-        query = scope.during(Query(scope.dimensions, own, zone=scope.zone), period)
-        for value, _, _ in scope.allowances_in(store.sums(query, ("calls",)).items()):
-            if value in by_value and by_value[value].period == period:
-                values.add(value)
+    key: VirtualKey, store: Store, scope: BudgetScope, now_ms: int
+) -> list[Allowance]:
+    """The fullest that the key has used in this period, and the one that its tags lead to."""
     fixed = {"key": key.name} | key.tags
 
     def read(dimension: str) -> str | None:
         return fixed.get(dimension.removeprefix(TAG_PREFIX))
 
-    if all(map(read, scope.dimensions)) and (tagged := scope.allowance(read)) is not None:
-        values.add(tagged)
-    for value in values:
-        yield by_value.get(value) or default_allowance(scope, value, scope.period_at(now_ms))
+    value = scope.allowance(read) if all(map(read, scope.dimensions)) else None
+    tagged = [] if value is None else [value]
+    store.changes.refresh()
+    anchors = _EVERY_ANCHOR if has_logged_terms(store.changes, scope) else ()
+    periods = {scope.period_at(now_ms, anchor) for anchor in (None, *anchors)}
+    own = MatchingCalls(store, scope, (Filter("key", (key.name,)),), periods)
+    if not (own.values or tagged):
+        return []
+    status = fullest_status(store, scope, now_ms, {}, 1, False, also=tagged, among=own)
+    found = {each.value or "": each for each in status.allowances}
+    default = scope.period_at(now_ms)
+    used = [each for value, each in found.items() if value not in tagged and own.count(each)]
+    return used + [found.get(each) or default_allowance(scope, each, default) for each in tagged]

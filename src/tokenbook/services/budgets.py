@@ -16,11 +16,11 @@ from tokenbook.budgets.ranking import fullest_status
 from tokenbook.budgets.rejected_calls import rejected_values, with_rejections
 from tokenbook.budgets.scope import SHARED, BudgetScope, blocking_scopes
 from tokenbook.budgets.selection import selected_values
+from tokenbook.budgets.shared_sums import with_shared_sums
 from tokenbook.budgets.status import (
     Allowance,
     BudgetStatus,
     budget_status,
-    budget_statuses,
     rows_counted_at_hold,
 )
 from tokenbook.budgets.sync import have_ended, holds_in_flight, holds_of, open_counters
@@ -116,7 +116,7 @@ def statuses_with_rejections(
     context: AppContext, where: Sequence[Filter] = (), first: int | None = None
 ) -> Iterator[BudgetStatus]:
     """In each budget, the allowances that have rejected calls come first."""
-    store, time_ms, held = context.store, now_ms(), held_nanos(context)
+    store, time_ms, held = with_shared_sums(context.store), now_ms(), held_nanos(context)
     recent = RecentDays(store, context.settings.zone, time_ms)
     for budget in context.settings.budgets:
         scope = BudgetScope(budget, context.settings.zone)
@@ -201,8 +201,12 @@ def budget_usage(status: BudgetStatus, max_allowances: int | None = None) -> Bud
 
 
 def current_statuses(context: AppContext) -> list[BudgetStatus]:
-    """Return each budget's status now, including what is held for calls in flight."""
-    return budget_statuses(context.store, context.settings, now_ms(), held_nanos(context))
+    """Return each budget's most used allowance, with its holds, and all that may be used up."""
+    store, time_ms, held = with_shared_sums(context.store), now_ms(), held_nanos(context)
+    zone = context.settings.zone
+    scopes = (BudgetScope(budget, zone) for budget in context.settings.budgets)
+    recent = RecentDays(store, zone, time_ms)
+    return [fullest_status(store, s, time_ms, held, 1, recent=recent, from_share=1) for s in scopes]
 
 
 def held_nanos(context: AppContext) -> Mapping[str, int]:
