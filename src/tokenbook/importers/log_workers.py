@@ -10,9 +10,8 @@ import os
 import signal
 import sys
 import threading
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from multiprocessing import get_context
 from multiprocessing.connection import Connection
@@ -28,15 +27,14 @@ from tokenbook.importers.agents.log import BestCalls, PricedCall, meter_logged_c
 from tokenbook.importers.bookmark import Bookmark, file_version, new_bookmark
 from tokenbook.importers.lines import LineMeters, LineReader, has_usage
 from tokenbook.importers.options import ImportOptions
+from tokenbook.ledger.workers import cores_to_use, send_ahead
 from tokenbook.model.errors import TokenbookError
 from tokenbook.pricing.book import PriceBook
 from tokenbook.pricing.catalog import Catalog
 
 Job = tuple[Path, Settings, ImportOptions, LogBilling]
-# The first process cannot store more than this many can read.
-_MAX_WORKERS = 4
-# These keep memory bounded. A longer log is read in batches.
-_MAX_CALLS, _MAX_UNSENT_BYTES = 20_000, 2**23
+# This keeps memory bounded. A longer log is read in batches.
+_MAX_CALLS = 20_000
 
 
 class ReadLog(msgspec.Struct):
@@ -50,8 +48,8 @@ _decode = msgspec.msgpack.Decoder(ReadLog | None).decode
 
 
 def worker_count() -> int:
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    return min(cores, _MAX_WORKERS) if cores > 1 else 0
+    cores = cores_to_use()
+    return cores if cores > 1 else 0
 
 
 class LogWorkers:
@@ -104,21 +102,16 @@ def _work(
     for results in inherited:  # Or else a worker would never see that the import has ended.
         results.close()
     home, settings, options, billing = job
-    unsent: deque[tuple[Future[None], int]] = deque()
-    # A thread sends the results, so that reading goes on while a batch is being stored.
-    with suppress(OSError, TokenbookError), ThreadPoolExecutor(1) as sender:
+
+    def encoded_log(path: Path) -> bytes:
+        with suppress(OSError, TokenbookError, OverflowError, UnicodeError):
+            return msgspec.msgpack.encode(_read_log(path, book, options, meters, billing))
+        return msgspec.msgpack.encode(None)
+
+    with suppress(OSError, TokenbookError):
         book = PriceBook(settings, Catalog(home))
-        meters, unsent_bytes = LineMeters(book, options, None), 0
-        for path in paths:
-            encoded = msgspec.msgpack.encode(None)
-            with suppress(OSError, TokenbookError, OverflowError, UnicodeError):
-                encoded = msgspec.msgpack.encode(_read_log(path, book, options, meters, billing))
-            unsent.append((sender.submit(output.send_bytes, encoded), len(encoded)))
-            unsent_bytes += len(encoded)
-            while unsent and (unsent_bytes > _MAX_UNSENT_BYTES or unsent[0][0].done()):
-                sending, size = unsent.popleft()
-                sending.result()
-                unsent_bytes -= size
+        meters = LineMeters(book, options, None)
+        send_ahead(map(encoded_log, paths), output.send_bytes)
 
 
 def _read_log(

@@ -88,6 +88,10 @@ class LocalDatabase:
         self.db = connect(self._path, self._migrations, upgrade=self._upgrade)
         self._opened_as = self._path.stat()
 
+    @property
+    def path(self) -> Path:
+        return self._path
+
     def close(self) -> None:
         self.db.close()
 

@@ -63,8 +63,16 @@ class RecordStore(CallReader, BookmarkStore):
     price: Pricer
 
     @abstractmethod
-    def add(self, records: Iterable[Call], observer: MergeObserver | None = None) -> WriteResult:
-        """Merge records into the rows, except for those of calls that have been pruned."""
+    def add(
+        self,
+        records: Iterable[Call],
+        observer: MergeObserver | None = None,
+        related: RelatedRows | None = None,
+    ) -> WriteResult:
+        """Merge records into the rows, except for those of calls that have been pruned.
+
+        If they change only the costs of stored records, `related` may be the rows around those.
+        """
 
     @abstractmethod
     def related_rows(self, records: Sequence[Call]) -> RelatedRows:
@@ -115,10 +123,13 @@ class RecordStore(CallReader, BookmarkStore):
         """Return the tombstones with these hashes that any row has ever carried."""
 
     def merge_records(
-        self, records: list[Call], observer: MergeObserver | None = None
+        self,
+        records: list[Call],
+        observer: MergeObserver | None = None,
+        related: RelatedRows | None = None,
     ) -> WriteResult:
         """Merge records into the rows without checking them against tombstones."""
-        before, crowded = related = self.related_rows(records)
+        before, crowded = related = related or self.related_rows(records)
         rows = merge(records_of(before.values()) + records, self.price, crowded)
         after = {row.call.id: row for row in rows}
         if observer:

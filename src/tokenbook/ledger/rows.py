@@ -81,8 +81,11 @@ def to_columns(row: Row) -> list[Any]:
 
 
 def from_columns(columns: Sequence[Any]) -> Call:
-    values = [*columns]
-    del values[len(_FIELDS) :]
+    return call_from(list(columns[: len(_FIELDS)]))
+
+
+def call_from(values: list[Any]) -> Call:
+    """Take the values of CALL_COLUMNS. The list is changed."""
     values[_TAGS] = _decode(values[_TAGS])
     values[_CHARGES] = CHARGE_LINES.decode(values[_CHARGES])
     if values[_BASIS]:
@@ -92,9 +95,8 @@ def from_columns(columns: Sequence[Any]) -> Call:
     return Call(*values)
 
 
-def row_from(columns: Sequence[Any], merged: Callable[[str], tuple[Call, ...]]) -> Row:
+def row_from(call: Call, lineage: int, merged: Callable[[str], tuple[Call, ...]]) -> Row:
     """Rebuild a row. `merged` looks up the records of a row that has several, by its id."""
-    call, lineage = from_columns(columns), columns[len(COLUMN_NAMES) - 1]
     if lineage == OWN_RECORD_WITHOUT_ACCOUNT:
         return Row(call, (msgspec.structs.replace(call, account=None),))
     return Row(call, merged(call.id) if lineage == MERGED else ())

@@ -26,7 +26,7 @@ from tokenbook.ledger.changes.log import ChangeLog
 from tokenbook.ledger.frozen import FrozenStore
 from tokenbook.ledger.imports import ImportStore
 from tokenbook.ledger.query import Group, Query
-from tokenbook.ledger.records import MergeObserver, WriteResult
+from tokenbook.ledger.records import MergeObserver, RelatedRows, WriteResult
 from tokenbook.ledger.retention.screening import import_summaries, screen_records
 from tokenbook.model.call import Call
 from tokenbook.model.units import Unit
@@ -95,13 +95,19 @@ class Store(ImportStore, BillStore, FrozenStore, Maintenance):
         """The log of changes, or None for a shared store, which has no transaction to log in."""
         return None
 
-    def add(self, records: Iterable[Call], observer: MergeObserver | None = None) -> WriteResult:
+    def add(
+        self,
+        records: Iterable[Call],
+        observer: MergeObserver | None = None,
+        related: RelatedRows | None = None,
+    ) -> WriteResult:
         records, imported, pruned = list(records), 0, 0
         if summaries := [record for record in records if record.summarizes]:
             stored = self.rows_containing([summary.id for summary in summaries])
             imported = import_summaries(self, [each for each in summaries if each.id not in stored])
             records = [each for each in records if not each.summarizes or each.id in stored]
         if records and self.has_summaries(Query()):
-            records, pruned = screen_records(self, records)
-        result = self.merge_records(records, observer) if records else WriteResult()
+            admitted, pruned = screen_records(self, records)
+            records, related = admitted, related if admitted == records else None
+        result = self.merge_records(records, observer, related) if records else WriteResult()
         return replace(result, added=result.added + imported, pruned=pruned)

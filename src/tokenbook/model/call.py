@@ -2,7 +2,7 @@
 
 from datetime import datetime
 from decimal import Decimal
-from operator import attrgetter
+from operator import itemgetter
 from typing import Any, Literal, NoReturn
 
 import msgspec
@@ -300,7 +300,7 @@ class Call(msgspec.Struct, frozen=True, omit_defaults=True, gc=False, tag_field=
 
     def public_values(self) -> list[Any]:
         """The values of PUBLIC_FIELDS, with amounts as text."""
-        values = list(_stored_values(self))
+        values = list(_stored_values(msgspec.structs.astuple(self)))
         values[_TIME] = moment = from_ms(self.time_ms)
         values[_RECORDED] = moment if self.recorded_ms == self.time_ms else self.recorded_at
         for place in _AMOUNTS:
@@ -323,7 +323,8 @@ PUBLIC_FIELDS = (
 JSON_FIELDS = (*PUBLIC_FIELDS, "charges", "raw_usage")
 # The fields that public ones are converted from.
 _TIMES = {"time": "time_ms", "recorded_at": "recorded_ms"}
-_stored_values = attrgetter(*(_TIMES.get(n, n.replace("_usd", "_nanos")) for n in PUBLIC_FIELDS))
+_STORED = [_TIMES.get(name, name.replace("_usd", "_nanos")) for name in PUBLIC_FIELDS]
+_stored_values = itemgetter(*map(Call.__struct_fields__.index, _STORED))
 _TIME, _RECORDED = map(PUBLIC_FIELDS.index, _TIMES)
 _AMOUNTS = [place for place, name in enumerate(PUBLIC_FIELDS) if name.endswith("_usd")]
 

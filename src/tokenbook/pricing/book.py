@@ -116,6 +116,10 @@ class PriceBook:
         self._periods: dict[tuple[str | None, PricingTerms, str | None], _Period] = {}
         self._discounted_keys = {deal.key for deal in settings.discounts}
 
+    def __reduce__(self) -> tuple[object, ...]:
+        """Another process gets the same prices, without the caches."""
+        return PriceBook, (self.settings, self.catalog)
+
     def _find_matches(
         self, provider: str, account: str, api: str | None, model: str, region: str | None
     ) -> list[CachedMatch]:

@@ -1,12 +1,13 @@
 """Writes JSON, JSON Lines and CSV, in which users' text is safe for terminals and spreadsheets."""
 
 import csv
+import io
 import re
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
 from decimal import Decimal
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, TextIO
 
 import msgspec
@@ -17,7 +18,8 @@ from tokenbook.model.money import JSON_ENCODER, encode_json
 BYTE_ORDER_MARK = "\ufeff"
 # Characters that can control a terminal or reorder its text. The line feed is not one of them.
 _UNSAFE = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069]")
-_LINES_AT_ONCE = 8
+LINES_AT_ONCE = 8
+_CSV_ROWS_AT_ONCE = 64
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
 _RISKY_STARTS = frozenset((" ", *_FORMULA_STARTS))
 
@@ -38,11 +40,15 @@ def print_json(result: object, file: TextIO | None = None) -> None:
 
 def print_json_lines(documents: Iterable[object], file: TextIO | None = None) -> None:
     file, documents = file or sys.stdout, iter(documents)
-    while batch := list(islice(documents, _LINES_AT_ONCE)):
-        text = JSON_ENCODER.encode_lines(batch).decode()
-        if not text.isascii():
-            text = "".join([f"{_json_text(encode_json(document))}\n" for document in batch])
-        file.write(text)
+    while batch := list(islice(documents, LINES_AT_ONCE)):
+        file.write(json_lines(batch))
+
+
+def json_lines(documents: Sequence[object]) -> str:
+    text = JSON_ENCODER.encode_lines(documents).decode()
+    if text.isascii():
+        return text
+    return "".join([f"{_json_text(encode_json(document))}\n" for document in documents])
 
 
 def print_csv(
@@ -54,12 +60,23 @@ def print_csv(
 def print_csv_values(
     columns: Sequence[str], rows: Iterable[Iterable[object]], file: TextIO | None = None
 ) -> None:
-    file = file or sys.stdout
+    print_csv_texts(columns, csv_texts(rows), file)
+
+
+def print_csv_texts(
+    columns: Sequence[str], texts: Iterable[str], file: TextIO | None = None
+) -> None:
+    """Print a header, and then what `csv_texts` has made of the rows."""
+    file, texts = file or sys.stdout, chain(csv_texts([columns]), texts)
     # CSV has no escapes, so a file or a pipe gets the text unchanged.
-    writer = csv.writer(_EscapingWriter(file) if file.isatty() else file, lineterminator="\n")
-    writer.writerow(map(_csv_cell, columns))
+    for text in map(_escape, texts) if file.isatty() else texts:
+        file.write(text)
+
+
+def csv_texts(rows: Iterable[Iterable[object]]) -> Iterator[str]:
+    """Yield the rows' lines, several at a time."""
     # Most cells need no escaping, and calling a function for each would take a third of the time.
-    writer.writerows(
+    cells = (
         [
             value
             if value is None
@@ -70,6 +87,9 @@ def print_csv_values(
         ]
         for row in rows
     )
+    while batch := list(islice(cells, _CSV_ROWS_AT_ONCE)):
+        csv.writer(text := io.StringIO(), lineterminator="\n").writerows(batch)
+        yield text.getvalue()
 
 
 def _csv_cell(value: object) -> object:
@@ -82,10 +102,3 @@ def _csv_cell(value: object) -> object:
     if isinstance(value, datetime):
         return msgspec.to_builtins(value)
     return msgspec.json.encode(value).decode() if isinstance(value, dict | bool) else value
-
-
-class _EscapingWriter(msgspec.Struct):
-    file: TextIO
-
-    def write(self, text: str) -> int:
-        return self.file.write(_escape(text))

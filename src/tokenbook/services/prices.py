@@ -1,9 +1,11 @@
 """Searches, compares and updates prices, and reprices stored calls."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import nullcontext
-from datetime import date
+from contextlib import closing
+from datetime import date, tzinfo
 from decimal import Decimal
+from functools import lru_cache, partial
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -16,12 +18,14 @@ from tokenbook.ledger.change_follower import follow_changes
 from tokenbook.ledger.changes.copies import pack_price_lists
 from tokenbook.ledger.changes.log import Edit, Note, join_name
 from tokenbook.ledger.opening import open_changes
+from tokenbook.ledger.parallel import map_spans
 from tokenbook.ledger.query import Query
-from tokenbook.ledger.records import CostChanges, RecordStore
+from tokenbook.ledger.records import CostChanges, RecordStore, RelatedRows
+from tokenbook.ledger.store import Store
 from tokenbook.model.call import SUBSCRIPTION, Call
 from tokenbook.model.merge import Row, correction_record
 from tokenbook.model.money import usd
-from tokenbook.model.periods import day_start_ms, now_ms
+from tokenbook.model.periods import SLOT_MS, day_start_ms, from_ms, now_ms
 from tokenbook.model.usage import CostStatus
 from tokenbook.pricing.book import Cost, PriceBook, lazy_pricer
 from tokenbook.reconcile.statement.notices import ClosedMonthNotice, ClosedMonthWatch
@@ -132,23 +136,20 @@ def reprice(context: AppContext, query: Query, apply: bool) -> RepriceResult:
     store, book, changed_ms, estimates = context.store, context.prices, now_ms(), 0
     groups: dict[tuple[str, str, str | None, bool], RepricedGroup] = {}
     watch, changes = ClosedMonthWatch(store), CostChanges()
-    for version, found in _batches_to_check(store, book, query):
-        with store.writing() if apply else nullcontext():
-            # They were found with no lock held, so another process may have changed them since.
-            is_stale = apply and (version is None or version != store.data_version())
-            corrected = _changed_rows(book, _read_again(store, found) if is_stale else found)
-            changed = [(row, new) for row, new in corrected if _amounts(new) != _amounts(row.call)]
+    with closing(map_spans(store, query, partial(_rows_to_check, book), Row, apply)) as rows:
+        while found := list(islice(rows, BATCH_ROWS)):
+            corrected = (
+                _correct(store, book, found, changed_ms) if apply else _changed_rows(book, found)
+            )
             estimates += sum(new.likely_nanos != row.call.likely_nanos for row, new in corrected)
-            if apply:
-                # Log first, so that a store without transactions never loses an old cost.
-                store.log_cost_changes(changed_ms, ((row.call, new) for row, new in changed))
-                store.add(correction_record(row, new) for row, new in corrected)
-        changes.add([row.call for row, _ in changed], [new for _, new in changed])
-        for row, new in changed:
-            key = f"{new.time.astimezone(query.zone):%Y-%m}", new.provider, new.model
-            is_subscription = new.billing == SUBSCRIPTION
-            group = groups.setdefault((*key, is_subscription), RepricedGroup(*key))
-            group.add(*(c.list_nanos if is_subscription else c.cost_nanos for c in (row.call, new)))
+            changed = _changed_amounts(corrected)
+            changes.add([old for old, _ in changed], [new for _, new in changed])
+            for old, new in changed:
+                key = _month(new.time_ms // SLOT_MS, query.zone), new.provider, new.model
+                is_listed = new.billing == SUBSCRIPTION
+                if not (group := groups.get((*key, is_listed))):
+                    group = groups[*key, is_listed] = RepricedGroup(*key)
+                group.add(*(c.list_nanos if is_listed else c.cost_nanos for c in (old, new)))
     notices = watch.notices() if apply else watch.for_cost_changes(changes)
     result = RepriceResult(apply, [], [], estimates, notices)
     for group_key in sorted(groups, key=str):
@@ -159,14 +160,16 @@ def reprice(context: AppContext, query: Query, apply: bool) -> RepriceResult:
     return result
 
 
-def _batches_to_check(
-    store: RecordStore, book: PriceBook, query: Query
-) -> Iterator[tuple[int | None, list[Row]]]:
-    """Yield the rows whose cost or likely cost may change, with the data version before them."""
-    found: list[Row] = []
-    version, last = store.data_version(), None
-    while True:
-        count = 0
+@lru_cache(maxsize=16)
+def _month(slot: int, zone: tzinfo) -> str:
+    return f"{from_ms(slot * SLOT_MS).astimezone(zone):%Y-%m}"
+
+
+def _rows_to_check(book: PriceBook, store: RecordStore, query: Query) -> Iterator[Row]:
+    """Yield the rows whose cost or likely cost may change. No query is under way meanwhile."""
+    count, last = BATCH_ROWS, None
+    while count == BATCH_ROWS:
+        count, found = 0, []
         for row in store.rows(query, last, BATCH_ROWS):
             count, last = count + 1, row.call
             basis = last.likely_basis
@@ -174,16 +177,34 @@ def _batches_to_check(
                 basis and (basis.items or last.likely_nanos is not None)
             ):
                 found.append(row)
-        if found and (len(found) >= BATCH_ROWS or count < BATCH_ROWS):
-            yield version, found
-            version, found = store.data_version(), []
-        if count < BATCH_ROWS:
-            return
+        yield from found
 
 
-def _read_again(store: RecordStore, rows: list[Row]) -> list[Row]:
-    current = store.rows_containing([row.call.id for row in rows])
-    return [current[row.call.id] for row in rows if row.call.id in current]
+def _correct(
+    store: Store, book: PriceBook, found: list[Row], changed_ms: int
+) -> list[tuple[Row, Call]]:
+    """Store the new costs of these rows as they are by now, and return what changed."""
+
+    def plan() -> tuple[list[tuple[Row, Call]], RelatedRows | None]:
+        current = store.rows_containing(ids := [row.call.id for row in found])
+        corrected = _changed_rows(book, [current[each] for each in ids if each in current])
+        # Other machines write to a shared store at any time, so it looks them up as it writes.
+        return corrected, None if store.is_shared else store.rows_around([r for r, _ in corrected])
+
+    # Planning with no lock held gives `serve` a chance to write.
+    with store.reading():
+        version = store.data_version()
+        planned = None if version is None else plan()
+    with store.writing():
+        corrected, related = planned if planned and version == store.data_version() else plan()
+        # Log first, so that a store without transactions never loses an old cost.
+        store.log_cost_changes(changed_ms, _changed_amounts(corrected))
+        store.add([correction_record(row, new) for row, new in corrected], related=related)
+    return corrected
+
+
+def _changed_amounts(corrected: list[tuple[Row, Call]]) -> list[tuple[Call, Call]]:
+    return [(row.call, new) for row, new in corrected if _amounts(new) != _amounts(row.call)]
 
 
 def _log_entry(group: RepricedGroup, is_list_value: bool) -> Edit:

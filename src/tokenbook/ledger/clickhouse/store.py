@@ -32,7 +32,16 @@ from tokenbook.ledger.database import overwrite_deleted, transaction
 from tokenbook.ledger.imports import IMPORT_TABLES, RecordRemoval
 from tokenbook.ledger.query import Query
 from tokenbook.ledger.records import RelatedRows
-from tokenbook.ledger.rows import COLUMNS, MERGED, RepriceEntry, Tombstone, records_of, row_from
+from tokenbook.ledger.rows import (
+    COLUMN_NAMES,
+    COLUMNS,
+    MERGED,
+    RepriceEntry,
+    Tombstone,
+    from_columns,
+    records_of,
+    row_from,
+)
 from tokenbook.ledger.store import Store
 from tokenbook.ledger.upgrade import decode_records
 from tokenbook.model.call import Call
@@ -138,7 +147,8 @@ class ClickHouseStore(ClickHouseFrozenParts, Store):
         return {key: row for key, row in rows.items() if row.call.response_id == response_id}
 
     def _row(self, columns: tuple[Any, ...]) -> Row:
-        return row_from(columns, lambda _: decode_records(columns[-1]))
+        call, lineage = from_columns(columns), columns[len(COLUMN_NAMES) - 1]
+        return row_from(call, lineage, lambda _: decode_records(columns[-1]))
 
     def have_ended(self, ids: Iterable[str]) -> dict[str, bool]:
         # Go by the rows, which the totals come from, because the records may be ahead of them.

@@ -4,19 +4,20 @@ from typing import Any
 
 import msgspec
 
-from tokenbook.ledger.rows import COLUMN_NAMES
+from tokenbook.ledger.rows import call_from
+from tokenbook.model.call import Call
 
+_FIELDS = Call.__struct_fields__
 # JSON cannot hold bytes, and would have to escape the texts that are JSON themselves.
-_APART = sorted(("tags", "charges", "raw_usage_json", "prefixes", "marks"), key=COLUMN_NAMES.index)
-_PACKED = tuple(name for name in COLUMN_NAMES if name not in _APART)
-PACKED_COLUMNS = f"json_array({', '.join(_PACKED)}), {', '.join(_APART)}"
-_PLACES = tuple(COLUMN_NAMES.index(name) for name in _APART)
+_APART = ("tags", "charges", "raw_usage_json", "prefixes", "marks")
+_PACKED = ", ".join("0" if name in _APART else name for name in _FIELDS)
+PACKED_COLUMNS = f"json_array({_PACKED}), {', '.join(_APART)}, lineage"
+_TAGS, _CHARGES, _USAGE, _PREFIXES, _MARKS = map(_FIELDS.index, _APART)
 _decode = msgspec.json.Decoder().decode
 
 
-def unpack(packed: tuple[Any, ...]) -> list[Any]:
-    """Turn the values of PACKED_COLUMNS into those of COLUMN_NAMES."""
-    values: list[Any] = _decode(packed[0])
-    for number, place in enumerate(_PLACES, 1):
-        values.insert(place, packed[number])
-    return values
+def unpack(packed: tuple[Any, ...]) -> Call:
+    """Take the values of PACKED_COLUMNS."""
+    row = _decode(packed[0])
+    _, row[_TAGS], row[_CHARGES], row[_USAGE], row[_PREFIXES], row[_MARKS], _ = packed
+    return call_from(row)

@@ -30,7 +30,6 @@ from tokenbook.ledger.rows import (
     Tombstone,
     columns_of,
     encode,
-    from_columns,
     json_list,
     records_of,
     row_from,
@@ -351,11 +350,11 @@ class SqliteStore(SqliteBills, SqliteFrozenParts, SqliteReader, Store):
         return self._select(builder, condition)
 
     def _row(self, columns: tuple[Any, ...]) -> Row:
-        return row_from(unpack(columns), self._merged_records)
+        return row_from(unpack(columns), columns[-1], self._merged_records)
 
     def _calls_in_order(self, builder: SqlBuilder, condition: str) -> Iterator[Call]:
         rows = self.fetch_ordered(PACKED_COLUMNS, builder, condition, None, backwards=False)
-        return map(from_columns, map(unpack, rows))
+        return map(unpack, rows)
 
     def _merged_records(self, call_id: str) -> tuple[Call, ...]:
         sql = "SELECT record FROM merged_records WHERE call_id = ? ORDER BY rowid"

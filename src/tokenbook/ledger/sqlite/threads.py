@@ -1,6 +1,5 @@
 """Runs long queries side by side. SQLite releases the interpreter's lock while it works."""
 
-import os
 import sqlite3
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -10,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from tokenbook.ledger.database import LOCK_WAIT_SECONDS
+from tokenbook.ledger.workers import cores_to_use
 
 Select = tuple[str, Mapping[str, Any]]
-_MAX_THREADS = 4
 
 
 def select_in_threads(
@@ -26,7 +25,7 @@ def select_in_threads(
             own.text_factory = read_text
             return tuple(own.execute(*select).fetchone())
 
-    count, running = min(os.cpu_count() or 1, _MAX_THREADS), deque[Future[tuple[Any, ...]]]()
+    count, running = cores_to_use(), deque[Future[tuple[Any, ...]]]()
     with ThreadPoolExecutor(count) as threads:
         for select in selects:
             running.append(threads.submit(run, select))
