@@ -15,7 +15,8 @@ Code that uses a store names the narrowest role that it needs.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager
 from datetime import tzinfo
 from typing import Protocol
 
@@ -53,6 +54,11 @@ class Maintenance(ABC):
     @abstractmethod
     def faults(self) -> list[str]:
         """Check the ledger's integrity, and describe each fault in a sentence."""
+
+    @contextmanager
+    def finding_faults(self) -> Iterator[Callable[[], list[str]]]:
+        """Yield a function like `faults`. The store may begin its checks in the meantime."""
+        yield self.faults
 
     @abstractmethod
     def repair(self) -> None:

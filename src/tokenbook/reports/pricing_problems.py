@@ -143,22 +143,19 @@ def find_pricing_problems(store: CallReader, book: PriceBook) -> PricingProblems
 
 def find_disagreements(store: CallReader, book: PriceBook) -> list[PriceDisagreement]:
     """Return them by cost. Only the calls of models that the lists disagree on are read."""
-    found = []
-    for provider, model in sorted(_disputed_models(store, book)):
-        entry = PriceDisagreement(provider, model)
-        where = Filter("provider", (provider,)), Filter("model", (model,))
-        for call in store.calls(Query(where=where)):
+    found = {key: PriceDisagreement(*key) for key in sorted(_disputed_models(store, book))}
+    if not found:
+        return []
+    where = tuple(map(Filter, ("provider", "model"), zip(*found, strict=True)))
+    for call in store.calls(Query(where=where)):
+        if entry := found.get((call.provider, call.model or "")):
             # A call that was stored before the lists differed has no note of its own.
-            repriced = book.reprice(call)
-            notes = [
-                n for n in (repriced.cost_note or "").split("; ") if n.startswith(DISAGREEMENT)
-            ]
-            if notes:
+            note = book.current_cost(call).cost_note
+            if note and (notes := [n for n in note.split("; ") if n.startswith(DISAGREEMENT)]):
                 entry.calls += call.weight
                 entry.cost_usd += usd(call.cost_nanos or 0)
                 entry.notes += [note for note in notes if note not in entry.notes]
-        found += [entry] if entry.calls else []
-    return sorted(found, key=lambda entry: -entry.cost_usd)
+    return sorted((entry for entry in found.values() if entry.calls), key=lambda e: -e.cost_usd)
 
 
 def _disputed_models(store: CallReader, book: PriceBook) -> set[tuple[str, str]]:

@@ -64,8 +64,11 @@ def diagnose(
     """
     if repair:
         context.store.repair()
-    problems = find_pricing_problems(context.store, context.prices)
-    faults = context.store.faults()
+    with context.store.finding_faults() as wait_for_faults:
+        problems = find_pricing_problems(context.store, context.prices)
+        outdated = find_outdated_models(context)
+        disagreements = find_disagreements(context.store, context.prices)
+        faults = wait_for_faults()
     if (unreadable := context.home / _UNREADABLE).exists():
         faults.append(f"Journal lines that could not be read are in {unreadable}.")
     notes = list(filter(None, [context.prices.catalog.age_warning]))
@@ -83,8 +86,8 @@ def diagnose(
     spools = list_spools(context.home)
     return Diagnosis(
         **msgspec.structs.asdict(problems),
-        outdated=find_outdated_models(context),
-        disagreements=find_disagreements(context.store, context.prices),
+        outdated=outdated,
+        disagreements=disagreements,
         faults=faults,
         notes=notes,
         spools=spools,

@@ -17,19 +17,27 @@ _Result = TypeVar("_Result")
 _ORPHANS = "SELECT count(*) FROM merged_records WHERE call_id NOT IN (SELECT id FROM call_rows)"
 
 
-def find_faults(db: sqlite3.Connection, path: Path) -> list[str]:
-    """If the file is damaged, report only that. The checks that are all SQL run in threads."""
+@contextmanager
+def finding_faults(db: sqlite3.Connection, path: Path) -> Iterator[Callable[[], list[str]]]:
+    """Start the checks that are all SQL in threads, and yield a function that does the rest."""
     with _beside(path, _damage) as damage, _beside(path, daily_rollups.check) as daily:
-        try:
-            with snapshot(db):
-                hourly, unbalanced = hourly_rollups.check(db)
-                budgets, (orphans,) = budget_rollups.check(db), db.execute(_ORPHANS).fetchone()
-            wrong = daily.result() + budgets + hourly
-        except Exception:  # Damage can make the other checks fail in any way.
-            if not damage.result():
-                raise
-        if damage.result():
-            return [f"SQLite reports damage: {text}" for text in damage.result()]
+        yield lambda: _faults(db, damage, daily)
+
+
+def _faults(
+    db: sqlite3.Connection, damage: Future[list[str]], daily: Future[list[str]]
+) -> list[str]:
+    """If the file is damaged, report only that."""
+    try:
+        with snapshot(db):
+            hourly, unbalanced = hourly_rollups.check(db)
+            budgets, (orphans,) = budget_rollups.check(db), db.execute(_ORPHANS).fetchone()
+        wrong = daily.result() + budgets + hourly
+    except Exception:  # Damage can make the other checks fail in any way.
+        if not damage.result():
+            raise
+    if damage.result():
+        return [f"SQLite reports damage: {text}" for text in damage.result()]
     faults = [f"The totals in {table} {ROLLUP_MISMATCH}." for table in wrong]
     if unbalanced:
         faults.append(UNBALANCED_CALLS.format(count_text(unbalanced)))

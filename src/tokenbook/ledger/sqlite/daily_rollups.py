@@ -8,7 +8,7 @@ import sqlite3
 from collections.abc import Iterable, Iterator, Mapping
 from datetime import date, timedelta
 from functools import lru_cache
-from itertools import chain, groupby
+from itertools import chain, groupby, product
 from operator import attrgetter
 from typing import Any, get_args
 
@@ -240,15 +240,17 @@ def check(db: sqlite3.Connection) -> list[str]:
         )
         return len(set(db.execute(sql, day).fetchone())) > 1
 
-    days, wrong = list(_days_with_rows(db, zone_name(db))), []
+    days, wrong = list(_days_with_rows(db, zone_name(db))), set()
+    for day, table in product(days, DAILY):  # The second table finds the day's rows in the cache.
+        scan = _scan_sql(table, _IN_DAY, day=":day", same=frozenset(["day"]))
+        if table not in wrong and differs(table, "day = :day", scan, day):
+            wrong.add(table)
     for table in DAILY:
         counted = db.execute(f"SELECT DISTINCT day FROM {table} WHERE calls != 0")
-        scan = _scan_sql(table, _IN_DAY, day=":day", same=frozenset(["day"]))
-        has_extra_days = not set(counted) <= {(day["day"],) for day in days}
-        if has_extra_days or any(differs(table, "day = :day", scan, day) for day in days):
-            wrong.append(table)
+        if not set(counted) <= {(day["day"],) for day in days}:
+            wrong.add(table)
     closed = _months_sql("calls != 0 AND day < (SELECT open_day FROM rollup_zone)")
-    return [*wrong, MONTHLY] if differs(MONTHLY, "1", closed, {}) else wrong
+    return sorted(wrong) + [MONTHLY] * differs(MONTHLY, "1", closed, {})
 
 
 def rebuild(db: sqlite3.Connection, zone: str) -> None:

@@ -36,7 +36,7 @@ from tokenbook.ledger.rows import (
 )
 from tokenbook.ledger.sql import BUDGET_COUNTS, UNDATED_IMPORT, SqlBuilder
 from tokenbook.ledger.sqlite import budget_rollups, daily_rollups, hourly_rollups
-from tokenbook.ledger.sqlite.checks import find_faults
+from tokenbook.ledger.sqlite.checks import finding_faults
 from tokenbook.ledger.sqlite.frozen_parts import SqliteFrozenParts
 from tokenbook.ledger.sqlite.inserts import insert_columns, update_columns
 from tokenbook.ledger.sqlite.packed_rows import PACKED_COLUMNS, unpack
@@ -471,13 +471,21 @@ class SqliteStore(SqliteBills, SqliteFrozenParts, SqliteReader, Store):
         )
 
     def faults(self) -> list[str]:
-        faults = find_faults(self.db, self._path)
-        if not faults and self._columns_path.exists():
+        with self.finding_faults() as faults:
+            return faults()
+
+    @contextmanager
+    def finding_faults(self) -> Iterator[Callable[[], list[str]]]:
+        with finding_faults(self.db, self._path) as faults:
+            yield lambda: faults() or self._column_faults()
+
+    def _column_faults(self) -> list[str]:
+        if self._columns_path.exists():
             with self.reading():
                 blocks = hourly_rollups.time_blocks(self.db, Query())
                 if not self._columns.cache.agrees_with_ledger(blocks):
-                    faults.append(f"The columns in {self._columns_path.name} {ROLLUP_MISMATCH}.")
-        return faults
+                    return [f"The columns in {self._columns_path.name} {ROLLUP_MISMATCH}."]
+        return []
 
     def _clear_column_cache(self) -> None:
         if self._columns_path.exists():
