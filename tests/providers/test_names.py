@@ -20,6 +20,7 @@ SPECIFIC_BY_NATURE = {
     "providers/": "the profiles",
     "wire/formats/": "the format specs",
     "wire/batches.py": "the format spec of every provider's batch API",
+    "wire/plain_turns.py": "the shapes of the turns of every API",
     "translate/": "converts OpenAI's chat format to Gemini's and Anthropic's",
     "reconcile/providers/": "reads each provider's bills",
     "metering/coding_agents.py": "reads each coding agent's requests",

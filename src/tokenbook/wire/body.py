@@ -55,7 +55,7 @@ class RequestBody:
     def _without_plain_turns(self) -> Outline | None:
         """Every other byte stays as it was sent, so a repeated field still shows."""
         # Most tracked programs never need these.
-        from tokenbook.wire.formats.plain_turns import TURN_SHAPES, is_plain, split_turns
+        from tokenbook.wire.plain_turns import TURN_SHAPES, is_plain, split_turns
 
         content, views = self.content, self.fields.views
         field = max(TURN_SHAPES, key=lambda name: len(views.get(name, b"")))
