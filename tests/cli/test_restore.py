@@ -235,3 +235,15 @@ def test_a_server_must_stop_first_and_its_limits_then_count_the_restored_calls(
     restore(product, backup, "--apply")
     with product.serving(provider.url, settings=room_for_two) as server:
         assert [server.request(CHAT, capped()).status for _ in range(2)] == [200, 402]
+
+
+def test_later_calls_are_found_in_whichever_hours_they_began(product, backup):
+    def call(hour, name="old"):
+        time_ms = (490_000 + hour) * 3_600_000 + (3_599_999 if name == "late" else 0)
+        return finished(f"{name}-{hour}", tokens=10**hour, user=name, time_ms=time_ms)
+
+    known_ledger.add(product.home, *(call(hour) for hour in (1, 2, 3, 5)))
+    product.run("backup", backup)
+    known_ledger.add(product.home, *(call(hour, "late") for hour in (0, 2, 4, 5)))
+    assert restore(product, backup, "--apply", "--keep-calls")["later_calls"] == 4
+    assert spend(product) == {"old": 101_110, "late": 110_101}

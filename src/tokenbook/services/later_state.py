@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from functools import lru_cache
-from itertools import islice
+from itertools import groupby, islice
 from pathlib import Path
 
 import msgspec
@@ -23,7 +23,7 @@ from tokenbook.ledger.store import Store
 from tokenbook.ledger.transfer import PAGE_ROWS, dump_rows
 from tokenbook.model.errors import SettingsError
 from tokenbook.model.merge import Row
-from tokenbook.model.periods import SLOT_MS
+from tokenbook.model.periods import HOUR_MS, SLOT_MS
 from tokenbook.model.usage import SETTLED
 from tokenbook.reconcile.statement.closed import ClosedMonths
 from tokenbook.reconcile.statement.invoices import surrounding_span
@@ -119,7 +119,7 @@ class LaterCalls:
         self.count = 0
 
     def rows(self) -> Iterator[tuple[Row, list[RepriceEntry]]]:
-        rows = dump_rows(self._current, Query())
+        rows = (row for span in self._changed_spans() for row in dump_rows(self._current, span))
         while page := list(islice(rows, PAGE_ROWS)):
             records = records_of(row for row, _ in page)
             stored = self._backup.records(record.id for record in records)
@@ -136,6 +136,14 @@ class LaterCalls:
                     self.count += calls * (row.call.usage_status != SETTLED)
                     if calls:
                         yield row, reprices
+
+    def _changed_spans(self) -> Iterator[Query]:
+        """An hour with the same version in both ledgers has the same calls."""
+        ours, theirs = (s.hour_versions(*Query().span_ms) for s in (self._current, self._backup))
+        for is_same, run in groupby(sorted(ours), lambda hour: ours[hour] == theirs.get(hour)):
+            if not is_same:
+                hours = list(run)
+                yield Query(start_ms=hours[0] * HOUR_MS, end_ms=(hours[-1] + 1) * HOUR_MS)
 
     def _pruned(self, hashes: Collection[int]) -> set[int]:
         return {hashed for hashed, _ in self._backup.find_tombstones(hashes)}
