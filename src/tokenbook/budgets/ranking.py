@@ -91,7 +91,10 @@ def _share_bounds(
     listed = limits.keys() | taken.keys()
     if anchors and period.resets_ms:
         periods = [period, *(scope.period_at(now_ms, anchor) for anchor in anchors)]
-        taken, not_priced = _use_in(store, scope, spanning(periods))
+        longest, unknown = _use_in(store, scope, spanning(periods))
+        for value in limits.keys() & longest.keys():  # Only these can have an anchor.
+            taken[value] = longest[value]
+        not_priced += filter(limits.__contains__, unknown)
     for key, nanos in held.items():
         if key.startswith((scope.key(period.name, ""), scope.own_key(""))):
             taken[allowance_value(key)] += nanos

@@ -48,7 +48,7 @@ def warn_of_budgets(context: AppContext, tell: Callable[[list[str]], None] | Non
     warnings = budget_notes(context.store, context.settings)
     (tell or print_notes)(warnings)
     if warnings or context.settings.has_channels:  # No `serve` may be there to raise alerts.
-        run_budget_check(context.home)
+        run_budget_check(context.home, known=warnings)
 
 
 def text_column(
