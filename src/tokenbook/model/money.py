@@ -10,6 +10,7 @@ CENT_NANOS = 10**7
 MAX_LINE_NANOS = 1_000_000 * NANOS_PER_USD
 # A context of our own, so that the caller's precision cannot round an amount.
 _EXACT = Context(prec=50)
+_ZERO, _NANOS_PER_USD = Decimal(0), Decimal(NANOS_PER_USD)
 # For JSON that may hold an amount, which must never pass through a float.
 EXACT_JSON = msgspec.json.Decoder(float_hook=Decimal)
 
@@ -43,7 +44,7 @@ def format_usd(nanos: int, digits: int = 2) -> str:
 
 
 def usd(nanos: int) -> Decimal:
-    return _EXACT.divide(nanos, NANOS_PER_USD)
+    return _ZERO if nanos == 0 else _EXACT.divide(nanos, _NANOS_PER_USD)
 
 
 def optional_usd(nanos: int | None) -> Decimal | None:

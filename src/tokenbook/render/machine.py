@@ -12,7 +12,7 @@ from typing import Any, TextIO
 
 import msgspec
 
-from tokenbook.model.money import JSON_ENCODER, encode_json
+from tokenbook.model.money import JSON_ENCODER, decimal_text, encode_json
 
 # Without this at the start of a CSV file, Excel assumes the system's legacy encoding.
 BYTE_ORDER_MARK = "\ufeff"
@@ -98,7 +98,7 @@ def _csv_cell(value: object) -> object:
         text = f"'{value}" if value.lstrip(" ").startswith(_FORMULA_STARTS) else value
         return text.replace("\r", "\n") if "\r" in text else text
     if isinstance(value, Decimal):
-        return f"{value:f}"
+        return decimal_text(value)
     if isinstance(value, datetime):
         return msgspec.to_builtins(value)
     return msgspec.json.encode(value).decode() if isinstance(value, dict | bool) else value

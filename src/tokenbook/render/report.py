@@ -1,10 +1,13 @@
 """Renders a report as a table for people, or as flat rows for a spreadsheet."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from decimal import Decimal
+from functools import cache
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
-from msgspec.structs import asdict, replace
+import msgspec
+from msgspec.structs import replace
 
 from tokenbook.ledger.query import Query
 from tokenbook.model.call import PERIOD_DIMENSIONS, TAG_PREFIX, UNTAGGED_LABEL
@@ -49,19 +52,22 @@ def flat_table(report: Report, query: Query) -> tuple[list[str], list[dict[str, 
 def flat_rows(
     rows: Sequence[ReportRow], total: ReportFigures, query: Query
 ) -> tuple[list[str], list[dict[str, Any]]]:
-    flat = [dict(zip(query.by, row.group, strict=True)) | _flatten(row.figures) for row in rows]
-    return [*query.by, *_flatten(total)], flat
+    paths = _flat_paths(type(total))
+    columns, values = [*query.by, *paths], attrgetter(*paths.values())
+    flat = (zip(columns, row.group + values(row.figures), strict=True) for row in rows)
+    return columns, list(map(dict, flat))
 
 
-def _flatten(figures: ReportFigures) -> dict[str, Any]:
-    fields = asdict(figures)
-    for name in [name for name, value in fields.items() if isinstance(value, StatusCounts)]:
+def _flat_paths(figures: type[ReportFigures]) -> dict[str, str]:
+    """Return each column's name, and the path of its attribute."""
+    fields = {field.name: field.type for field in msgspec.structs.fields(figures)}
+    paths = {name: name for name, kind in fields.items() if kind is not StatusCounts}
+    for name in [name for name in fields if name not in paths]:
         prefix = name.removesuffix("status").removesuffix("cost_")
-        counts = asdict(fields.pop(name))
-        fields |= {f"{prefix}{status}_calls": count for status, count in counts.items()}
+        paths |= {f"{prefix}{s}_calls": f"{name}.{s}" for s in StatusCounts.__struct_fields__}
     # These come last, so that the older columns keep their places in a spreadsheet.
-    last = {name: fields.pop(name) for name in ("likely_usd", "likely_calls", "cost_per_call_usd")}
-    return fields | last
+    last = {name: paths.pop(name) for name in ("likely_usd", "likely_calls", "cost_per_call_usd")}
+    return paths | last
 
 
 def group_label(dimension: str, value: object) -> str:
@@ -85,11 +91,12 @@ def report_columns(
     total, groups = report.total, [row.figures for row in report.rows]
     rows = [*groups, total] if query.by else [total]
     columns = group_columns(report.rows, query)
-    columns.append(TextColumn("calls", [tables.format_count(row.calls) for row in rows]))
+    columns.append(TextColumn("calls", _cells(rows, "calls", tables.format_count)))
     for title, name, format_cell, expendable in _TOKEN_COLUMNS:
         if getattr(total, name) is not None:
-            cells = [format_cell(getattr(row, name)) for row in rows]
-            columns.append(TextColumn(title, cells, expendable=expendable))
+            columns.append(
+                TextColumn(title, _cells(rows, name, format_cell), expendable=expendable)
+            )
     if total.not_priced:
         cells = [f"{row.not_priced:,}" if row.not_priced else "" for row in rows]
         columns.append(TextColumn("not priced", cells, expendable=3))
@@ -120,6 +127,11 @@ def report_columns(
         bars = tables.bars([to_nanos(amount) if amount else 0 for amount in amounts])
         columns.append(TextColumn("", [*bars, ""], numeric=False, expendable=1))
     return columns
+
+
+def _cells(rows: Sequence[ReportFigures], name: str, text: Callable[[Any], str]) -> list[str]:
+    """In a long table most values repeat, and each is formatted once."""
+    return list(map(cache(text), map(attrgetter(name), rows)))
 
 
 def group_columns(rows: Sequence[ReportRow], query: Query) -> list[TextColumn]:

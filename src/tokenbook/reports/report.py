@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from datetime import date, datetime, timedelta
 from decimal import Decimal
-from itertools import product
+from itertools import islice, product
 from operator import sub
 from typing import Any, get_args
 
@@ -27,6 +27,8 @@ SUMMARIES_NOTE = (
     "Some calls of this period are pruned. They are in every total, but not in percentiles, and "
     "lists show their summaries."
 )
+# Columns are summed over as many rows as stay in the processor's cache.
+_ROWS_AT_ONCE = 256
 REPORTED_COST = "provider_report_usd"
 # The start of the note that some of the subscription use is only assumed to be that.
 UNANSWERED_NOTE = "Some of the subscription use may be spend"
@@ -103,7 +105,7 @@ class ReportFigures(msgspec.Struct, frozen=True, kw_only=True, gc=False):
         return (self.input_tokens or 0) + (self.output_tokens or 0)
 
 
-class ReportLine(msgspec.Struct, frozen=True):
+class ReportLine(msgspec.Struct, frozen=True, gc=False):
     """A group's values, and the raw sums that the store returned for it."""
 
     group: Group
@@ -130,27 +132,25 @@ class ReportLine(msgspec.Struct, frozen=True):
 
     def figures(self) -> ReportFigures:
         totals, subscribed = self.totals, self.totals.subscription_calls
-
-        def known(total: int, count: int) -> int | None:
-            return total if count or not totals.calls else None
-
-        def mean(total: int, count: int) -> int | None:
-            return round(total / count) if count else None
-
+        has_input, has_output = (
+            totals.input_known or not totals.calls,
+            totals.output_known or not totals.calls,
+        )
+        cost_usd = optional_usd(self.cost_nanos)
         statuses = totals.priced, totals.estimated, totals.partial, totals.unknown
         unknown = totals.subscription_unknown
         uncertain = totals.subscription_estimated, totals.subscription_partial, unknown
         lacks_list_value = 0 < subscribed == unknown
         return ReportFigures(
             calls=totals.calls,
-            input_tokens=known(totals.input_tokens, totals.input_known),
-            cache_read_tokens=known(totals.cache_read_tokens, totals.input_known),
-            cache_write_tokens=known(totals.cache_write_tokens, totals.input_known),
-            output_tokens=known(totals.output_tokens, totals.output_known),
+            input_tokens=totals.input_tokens if has_input else None,
+            cache_read_tokens=totals.cache_read_tokens if has_input else None,
+            cache_write_tokens=totals.cache_write_tokens if has_input else None,
+            output_tokens=totals.output_tokens if has_output else None,
             reasoning_tokens=totals.reasoning_tokens if totals.reasoning_known else None,
-            cost_usd=optional_usd(self.cost_nanos),
+            cost_usd=cost_usd,
             cost_per_call_usd=optional_usd(self.nanos_per_call),
-            likely_usd=optional_usd(self.likely_nanos),
+            likely_usd=usd(totals.likely_nanos) if totals.likely_calls else cost_usd,
             likely_calls=totals.likely_calls,
             free_list_usd=usd(totals.free_nanos),
             cost_status=StatusCounts(*statuses),
@@ -158,9 +158,13 @@ class ReportLine(msgspec.Struct, frozen=True):
             subscription_list_usd=None if lacks_list_value else usd(totals.subscription_nanos),
             subscription_status=StatusCounts(subscribed - sum(uncertain), *uncertain),
             errors=totals.errors,
-            mean_latency_ms=mean(totals.latency_ms, totals.latency_known),
-            mean_first_token_ms=mean(totals.first_token_ms, totals.first_token_known),
+            mean_latency_ms=_mean(totals.latency_ms, totals.latency_known),
+            mean_first_token_ms=_mean(totals.first_token_ms, totals.first_token_known),
         )
+
+
+def _mean(total: int, count: int) -> int | None:
+    return round(total / count) if count else None
 
 
 class ReportRow(dict[str, Any]):
@@ -170,9 +174,10 @@ class ReportRow(dict[str, Any]):
 
     def __init__(self, by: tuple[str, ...], group: Group, figures: ReportFigures) -> None:
         self.group, self.figures = group, figures
-        values = dict(zip(by, group, strict=True))
-        # In a report by cost_status, that key holds the group's value instead of the counts.
-        super().__init__(values | asdict(self.figures) | values)
+        self.update(zip(by, group, strict=True))
+        self.update(asdict(figures))
+        if "cost_status" in by:  # That key then holds the group's value instead of the counts.
+            self["cost_status"] = group[by.index("cost_status")]
 
 
 class Report(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -187,8 +192,10 @@ class Report(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 def sum_totals(parts: Iterable[Totals]) -> ReportLine:
-    columns = zip(*map(astuple, parts), strict=True)
-    return ReportLine((), Totals(*map(sum, columns)))
+    rows, sums = map(astuple, parts), astuple(Totals())
+    while batch := list(islice(rows, _ROWS_AT_ONCE)):
+        sums = tuple(map(sum, zip(sums, *batch, strict=True)))
+    return ReportLine((), Totals(*sums))
 
 
 def sorted_lines(

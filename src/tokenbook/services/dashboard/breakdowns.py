@@ -253,11 +253,13 @@ def explore_table(context: AppContext, query: Query) -> tuple[list[str], list[di
     totals = report_totals(context, query, with_history=False)
     timings = context.store.percentiles(query, RANKS)
     columns, rows = flat_table(totals, query)
+    added = {name: {rank: f"p{rank}_{name}" for rank in RANKS} for name in _TIMINGS}
     for report_row, row in zip(totals.rows, rows, strict=True):
-        for name in _TIMINGS:
-            by_rank = getattr(timings.get(report_row.group), name, {})
-            row.update({f"p{rank}_{name}": ms for rank, ms in by_rank.items()})
-    return [*columns, *(f"p{rank}_{name}" for name in _TIMINGS for rank in RANKS)], rows
+        timed = timings.get(report_row.group)
+        for name, titles in added.items():
+            for rank, ms in getattr(timed, name, {}).items():
+                row[titles[rank]] = ms
+    return [*columns, *(title for titles in added.values() for title in titles.values())], rows
 
 
 def csv_name(query: Query) -> str:
