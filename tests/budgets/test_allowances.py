@@ -586,3 +586,17 @@ def test_every_allowance_from_a_share_on_is_kept(shop):
     }
     assert status.allowances[:90] == whole.allowances[:90]
     assert status.left_out == 159
+
+
+def test_customers_with_credit_are_paged_in_order_when_one_name_begins_another(shop):
+    users = ["a", "a b", "a-b", "a-b-c", "a.b", "a0", "ab", "b", "b-a", "b-b", "c-a"]
+    with open_admin(shop.homes[0]) as context:
+        for user in (*users, "c"):
+            for credit in "first", "second":
+                allowances.put_credit(context, "plan", user, credit, {"amount_usd": "1"})
+        for credit in "first", "second":
+            allowances.delete_credit(context, "plan", "c", credit)
+        for size in range(1, len(users) + 2):
+            for start, after in enumerate(["", *users]):
+                page = allowances.list_allowances(context, "plan", after, size).allowances
+                assert [each.value for each in page] == users[start : start + size]

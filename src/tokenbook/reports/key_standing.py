@@ -7,6 +7,7 @@ import msgspec
 
 from tokenbook.budgets.amounts import Amounts
 from tokenbook.budgets.scope import BudgetScope
+from tokenbook.budgets.shared_sums import with_shared_sums
 from tokenbook.budgets.status import budget_status
 from tokenbook.config.settings import Settings
 from tokenbook.keys.key import VirtualKey
@@ -39,7 +40,7 @@ class KeyStanding(msgspec.Struct, frozen=True):
 
 
 def key_standing(store: Store, settings: Settings, key: VirtualKey, now_ms: int) -> KeyStanding:
-    allowances = []
+    store, allowances = with_shared_sums(store), []
     with store.reading():
         for budget in settings.budgets:
             scope = BudgetScope(budget, settings.zone)

@@ -38,7 +38,7 @@ class Figure(msgspec.Struct, frozen=True, omit_defaults=True):
 
     @property
     def dollars(self) -> Fraction:
-        return Fraction(self.amount) / Fraction(self.rate or 1)
+        return Fraction(self.amount) / Fraction(self.rate) if self.rate else Fraction(self.amount)
 
 
 class Revenue(msgspec.Struct, frozen=True):

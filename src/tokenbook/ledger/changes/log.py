@@ -7,7 +7,7 @@ without gaps, so every reader sees the same order, and has seen everything up to
 import os
 import sqlite3
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, closing, nullcontext
 from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import unquote
@@ -142,12 +142,20 @@ class ChangeLog:
     def owners(self, kind: str, under: str, after: str, limit: int) -> list[str]:
         """Like `page`, but list the names of what the objects belong to."""
         sql = (
-            "SELECT DISTINCT rtrim(rtrim(name, replace(name, '/', '')), '/') AS owner FROM "
-            f"({_SELECT_LATEST} WHERE {_OF_KIND} GROUP BY name HAVING value NOT NULL) "
-            "WHERE owner > :after ORDER BY owner LIMIT :limit"
+            f"SELECT name, value, max(number) FROM changes WHERE {_OF_KIND} "
+            "GROUP BY name HAVING value NOT NULL ORDER BY name"
         )
-        values = _name_range(kind, under, after) | {"after": after, "limit": limit}
-        return [owner for (owner,) in self.db.execute(sql, values)]
+        found, owner = set[str](), ""
+        with closing(self.db.execute(sql, _name_range(kind, under, after))) as rows:
+            for name, _, _ in rows:
+                if (owner := name.rpartition("/")[0]) > after:
+                    found.add(owner)
+                if len(found) == limit:
+                    break
+        # The owner "a" comes before "a-b", but its objects come after that one's.
+        shorter = (owner[:end] for end in range(len(under) + 1, len(owner)) if owner[end] < "/")
+        found.update(each for each in shorter if each > after and self.page(kind, each, limit=1))
+        return sorted(found)[: limit if limit >= 0 else None]
 
     def versions(self, kind: str, names: Iterable[str]) -> Iterator[Change]:
         """Return every change of these objects, by name and then oldest first."""
