@@ -29,6 +29,9 @@ class ChatHandler(BaseHTTPRequestHandler):
         }
         return self.send_json(200, completion)
 
+    def log_message(self, *_):
+        """Stay quiet, since the guides run this in the same terminal."""
+
     def send_json(self, status, value):
         body = json.dumps(value).encode()
         self.send_response(status)

@@ -180,3 +180,9 @@ def test_a_port_in_use_is_not_shared(product, provider):
 
 def test_a_host_that_is_no_address_is_rejected(product):
     assert "--host" in product.run("serve", "--host", "::zz", status=1, timeout=60).stderr
+
+
+def test_a_missing_certificate_is_one_message_however_many_workers(product, tmp_path):
+    options = "--port", 0, "--no-dashboard", "--workers", 2, "--tls-cert", tmp_path / "cert.pem"
+    (message,) = product.run("serve", *options, status=1).stderr.splitlines()
+    assert "cert.pem cannot be used: No such file" in message

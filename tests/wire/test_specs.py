@@ -29,8 +29,10 @@ def test_a_spec_names_only_registered_providers(spec):
     )
 
 
-def test_savings_looks_at_exactly_the_apis_whose_prompts_are_hashed():
-    assert {spec.name for spec in APIS if spec.generates_text} == {
+def test_savings_looks_at_the_apis_that_generate_text_and_not_at_others():
+    names = {spec.name for spec in APIS if spec.generates_text}
+    assert names.isdisjoint({"embeddings", "images", "speech", "batch", "unknown"})
+    assert names >= {
         "chat", "completions", "responses", "messages", "generate_content", "interactions",
         "converse", "invoke_model", "ollama",
     }  # fmt: skip

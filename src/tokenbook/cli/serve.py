@@ -151,7 +151,11 @@ def _certificate(tls_cert: Path | None, tls_key: Path | None) -> "Certificate | 
 
     if tls_key and not tls_cert:
         raise InputError("--tls-key needs --tls-cert.")
-    return Certificate(tls_cert, tls_key) if tls_cert else None
+    if not tls_cert:
+        return None
+    certificate = Certificate(tls_cert, tls_key)
+    certificate.context()  # Fail once here, and not in every worker.
+    return certificate
 
 
 def _dashboard_banner(site: "Site") -> str:

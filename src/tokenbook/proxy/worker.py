@@ -116,7 +116,8 @@ def run_worker(
         with closing(Journal(home)) as journal, asyncio.Runner(loop_factory=new_loop) as runner:
             runner.run(serve(journal, tls))
     except TokenbookError as error:
-        pipe.send(str(error))
+        with suppress(OSError):  # Another worker's failure has already stopped the server.
+            pipe.send(str(error))
 
 
 async def _report_ready_and_wait(pipe: Connection) -> None:

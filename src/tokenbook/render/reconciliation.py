@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from tokenbook.config.loading import SETTINGS_FILE
 from tokenbook.model.call import DEFAULT_ACCOUNT
-from tokenbook.model.money import CENT_NANOS, usd
+from tokenbook.model.money import CENT_NANOS, format_usd, usd
 from tokenbook.model.usage import unit_of
 from tokenbook.reconcile.account import AccountOutcome
 from tokenbook.reconcile.currencies import inversion_note
@@ -72,7 +72,7 @@ def _summary(result: Reconciliation) -> Iterator[str]:
     verdict = "within" if result.disputed_nanos <= result.tolerated_nanos else "beyond"
     yield (
         f"The differences total {_usd(result.disputed_nanos)}, {verdict} the tolerance of "
-        f"{_usd(result.tolerated_nanos)}. Tax, credits and unfinished days are not counted."
+        f"{format_usd(result.tolerated_nanos)}. Tax, credits and unfinished days are not counted."
     )
 
 

@@ -72,7 +72,8 @@ def diagnose(
     if (unreadable := context.home / _UNREADABLE).exists():
         faults.append(f"Journal lines that could not be read are in {unreadable}.")
     notes = list(filter(None, [context.prices.catalog.age_warning]))
-    if (summed_in := str(context.store.rollup_zone)) != str(context.store.zone):
+    summed_in = str(context.store.rollup_zone)
+    if summed_in != str(context.store.zone) and context.store.time_span(Query()):
         notes.append(
             f"The daily totals are in {summed_in}, so reports in {context.store.zone} are slower. "
             "`tokenbook doctor --repair` rebuilds them, as does starting `serve`."

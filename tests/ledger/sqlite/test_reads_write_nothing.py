@@ -51,3 +51,10 @@ def test_commands_in_another_zone_run_beside_a_writer_that_holds_the_lock(produc
     product.run("doctor", "--repair")
     with open_ledger(home, UTC, unchanged) as store:
         assert store.rollup_zone == SEOUL
+
+
+def test_a_ledger_with_no_calls_is_in_no_zone_yet(product, home):
+    (home / "tokenbook.toml").write_text("")
+    product.environment["TZ"] = "Asia/Seoul"
+    notes = json.loads(product.run("doctor", "--format", "json").stdout)["notes"]
+    assert not any("are slower" in note for note in notes)
