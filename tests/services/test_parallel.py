@@ -1,10 +1,10 @@
-"""Exporting and repricing with workers give what one pass in one process gives."""
+"""Exporting, repricing and pruning with workers give what one pass in one process gives."""
 
 import io
 import json
 import subprocess
 import sys
-from datetime import UTC, datetime
+from datetime import UTC, date, datetime
 from random import Random
 
 import pytest
@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from tests.support.records import NOON, finished, random_records
 from tokenbook.ledger import parallel
 from tokenbook.ledger.query import Filter, Query
+from tokenbook.ledger.retention import pruning
 from tokenbook.ledger.transfer import dump_rows
 from tokenbook.model.call import PUBLIC_FIELDS, Call, Charge
 from tokenbook.model.merge import correction_record
@@ -20,14 +21,17 @@ from tokenbook.model.periods import DAY_MS, SLOT_MS
 from tokenbook.render import machine
 from tokenbook.services import prices
 from tokenbook.services.context import open_context
+from tokenbook.services.prune import prune
 from tokenbook.services.transfer import export_calls, export_lines
+
+LATER = date(2200, 1, 1)
 
 
 @pytest.fixture
 def received(monkeypatch):
     """Use two workers on any ledger, and list whether each of their results came."""
     monkeypatch.setattr(parallel, "SPAN_ROWS", 25)
-    monkeypatch.setattr(parallel, "HEAD_START", 1)
+    monkeypatch.setattr(parallel, "HEAD_START_ROWS", 25)
     monkeypatch.setattr(parallel, "cores_to_use", lambda: 3)
     results, receive = [], parallel._receive
 
@@ -200,3 +204,55 @@ def test_reprice_changes_what_a_full_pass_changes(tmp_path, received, monkeypatc
     assert sum(group.calls for group in result.rows + result.subscription_rows) == len(changed)
     assert replace(preview, applied=True) == result
     assert all(received)
+
+
+@pytest.fixture
+def small_batches(monkeypatch):
+    monkeypatch.setattr(pruning, "BATCH_ROWS", 5)
+
+
+@pytest.mark.parametrize(("seed", "forget"), [(0, ()), (1, ()), (2, ("user",))])
+def test_pruning_keeps_every_total(home, received, small_batches, seed, forget):
+    # The first stand alone. The others are related to rows in any span.
+    plain = [replace(call, time_ms=call.time_ms - 9 * DAY_MS) for call in spread_calls(100)]
+    records = [replace(call, id=f"plain-{call.id}") for call in plain]
+    records += random_records(Random(seed), 250)
+    add(home, records)
+    query = Query(("hour", "provider", "usage_status", "feature"))
+    with open_context(home) as context:
+        before = context.store.totals(query, scan=True)
+        prune(context, LATER, forget)
+        calls = list(context.store.calls(Query()))
+    add(home, records)
+    with open_context(home) as context:
+        assert context.store.totals(query, scan=True) == before
+        assert context.store.faults() == []
+    waiting = {call.response_id for call in calls if call.usage_status == "pending"}
+    assert all(call.summarizes or call.response_id in waiting for call in calls)
+    assert received
+    assert all(received)
+
+
+@pytest.mark.parametrize("command", ["prune", "reprice"])
+def test_a_call_that_changes_after_a_worker_read_it_keeps_the_change(
+    home, received, small_batches, monkeypatch, command
+):
+    add(home, spread_calls(100))
+    (home / "tokenbook.toml").write_text('[[free]]\nprovider = "*"')
+    receive = parallel._receive
+
+    def write_afterwards(source, decode):
+        if (result := receive(source, decode)) and len(received) == 1:
+            add(home, spread_calls(999, revision=9)[25:50])
+        return result
+
+    monkeypatch.setattr(parallel, "_receive", write_afterwards)
+    with open_context(home) as context:
+        if command == "prune":
+            prune(context, LATER, ())
+        else:
+            prices.reprice(context, Query(), apply=True)
+        (total,) = context.store.totals(Query(), scan=True).values()
+        assert context.store.faults() == []
+    assert (total.calls, total.input_tokens) == (200, 175 * 100 + 25 * 999)
+    assert total.cost_nanos == (total.input_tokens if command == "prune" else 0)

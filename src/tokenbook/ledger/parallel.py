@@ -9,7 +9,7 @@ import pickle
 import subprocess
 import sys
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing, nullcontext, suppress
 from pathlib import Path
 from typing import IO, Any, NamedTuple, TypeVar, cast
 
@@ -27,8 +27,8 @@ Job = Callable[[RecordStore, Query], Iterable[Item]]
 # The versions of a span's slots, and what the job yielded for it.
 _Result = tuple[dict[int, int], list[Any]]
 SPAN_ROWS = 1000
-# The first process does this many spans while the workers start.
-HEAD_START = 20
+# The first process does this many rows while the workers start.
+HEAD_START_ROWS = 20_000
 _PIPE_BYTES = 2**20
 
 
@@ -43,40 +43,47 @@ class _Span(NamedTuple):
 
 
 def map_spans(
-    store: RecordStore, query: Query, job: Job[Item], item_type: Any, is_busy: bool = False
+    store: RecordStore,
+    query: Query,
+    job: Job[Item],
+    item_type: Any,
+    is_busy: bool = False,
+    span_rows: int = 0,
 ) -> Generator[Item, None, None]:
     """Yield what the job yields for consecutive parts of the query's period.
 
     The job must be picklable. Inside `reading`, all results are those of that snapshot. With
     `is_busy`, the caller has much to do with each result, and so takes no share of the spans.
     """
-    count = cores_to_use() - 1
-    spans = list(_spans(store, query)) if count and isinstance(store, SqliteStore) else []
-    if len(spans) <= 2 * HEAD_START:
+    count, span_rows = cores_to_use() - 1, span_rows or SPAN_ROWS
+    is_local = isinstance(store, SqliteStore)
+    spans = list(_spans(store, query, span_rows)) if count and is_local else []
+    if len(spans) * span_rows <= 2 * HEAD_START_ROWS + span_rows:
         yield from job(store, query)
         return
-    shared = [span for span in spans[HEAD_START:] if not span.is_large]
+    shared = [span for span in spans[HEAD_START_ROWS // span_rows :] if not span.is_large]
+    is_snapshot = store.db.in_transaction
     decode = msgspec.msgpack.Decoder(tuple[dict[int, int], list[item_type]]).decode
     sources: dict[_Span, IO[bytes]] = {}
     with ExitStack() as workers:
         for number in range(count):
             share = shared[number :: count + (not is_busy)]
             with suppress(OSError, pickle.PicklingError):  # As for a time zone with no name.
-                task = cast(SqliteStore, store).path, query, job, share
+                task = cast(SqliteStore, store).path, query, job, share, is_snapshot
                 sources |= dict.fromkeys(share, _start_worker(workers, task))
         for span in spans:
             if result := _receive(sources.get(span), decode):
                 versions, items = result
-                if not store.db.in_transaction or versions == store.slot_versions(*span[:2]):
+                if not is_snapshot or versions == store.slot_versions(*span[:2]):
                     yield from items
                     continue
             yield from job(store, span.of(query))
 
 
-def _spans(store: RecordStore, query: Query) -> Iterator[_Span]:
+def _spans(store: RecordStore, query: Query, rows: int) -> Iterator[_Span]:
     start_ms, end_ms = query.span_ms
     sql = "SELECT time_ms FROM call_rows WHERE time_ms >= ? AND time_ms < ? ORDER BY 1 LIMIT ?, 1"
-    while found := store.db.execute(sql, (start_ms, end_ms, SPAN_ROWS)).fetchone():
+    while found := store.db.execute(sql, (start_ms, end_ms, rows)).fetchone():
         span = _Span(start_ms, max(found[0], start_ms + 1), is_large=found[0] == start_ms)
         yield span
         start_ms = span.end_ms
@@ -108,11 +115,13 @@ def _receive(results: IO[bytes] | None, decode: Callable[[bytes], _Result]) -> _
     return None
 
 
-def _results(path: Path, query: Query, job: Job[Any], spans: Sequence[_Span]) -> Iterator[bytes]:
-    # Only a merge needs prices.
+def _results(
+    path: Path, query: Query, job: Job[Any], spans: Sequence[_Span], is_snapshot: bool
+) -> Iterator[bytes]:
+    # A job that needs prices brings its own.
     with closing(SqliteStore(path, cast(Pricer, None))) as store:
         for span in spans:
-            with store.reading():
+            with store.reading() if is_snapshot else nullcontext():
                 result = store.slot_versions(*span[:2]), list(job(store, span.of(query)))
             yield msgspec.msgpack.encode(result)
 

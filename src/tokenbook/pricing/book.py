@@ -273,6 +273,11 @@ class PriceBook:
         found = self._matches(terms.provider, terms.account, terms.api, model, terms.region)
         return [match for match, _ in found]
 
+    def band_thresholds(self, provider: str, account: str, api: str, model: str) -> set[int]:
+        """Return every prompt size at which the model's rates have ever changed."""
+        matches = self.lookup.matches(provider, account, api, model)
+        return {band.above for match in matches for band in match.card.bands}
+
     def cards(self, call: Call, model: str | None) -> list[RateCard]:
         """Return every card that may price a model in this call, whatever dates it covers."""
         matches = self.matches(self._inputs_of(call, model).terms, model or "")

@@ -17,6 +17,7 @@ from tokenbook.keys.store import KeyStore, files_to_move_in
 from tokenbook.ledger.bodies import BodyStore
 from tokenbook.ledger.changes.log import Change, split_name
 from tokenbook.ledger.opening import catch_up
+from tokenbook.ledger.parallel import map_spans
 from tokenbook.ledger.query import NOT_SUMMARIES, Filter, Query
 from tokenbook.ledger.retention.erasure import ERASED, Erasure, erase_from_journals, erase_rows
 from tokenbook.ledger.retention.pruning import PRUNED, Pruner
@@ -117,7 +118,7 @@ def preview_prune(context: AppContext, before: date, forget: Collection[str]) ->
 
 def prune(context: AppContext, before: date, forget: Collection[str]) -> None:
     period = Query(until=before - timedelta(1), zone=context.settings.zone)
-    _pruner(context).prune(period, forget)
+    _pruner(context).prune(period, forget, map_spans)
     if forget:
         closed_months.forget_in_closed_months(context.store, period.span_ms[1], forget)
     context.store.purge(None)
@@ -125,11 +126,8 @@ def prune(context: AppContext, before: date, forget: Collection[str]) -> None:
 
 
 def _pruner(context: AppContext) -> Pruner:
-    def thresholds(provider: str, account: str, api: str, model: str) -> set[int]:
-        matches = context.prices.lookup.matches(provider, account, api, model)
-        return {band.above for match in matches for band in match.card.bands}
-
-    return Pruner(context.store, BodyStore(context.home, context.settings.bodies), thresholds)
+    bodies = BodyStore(context.home, context.settings.bodies)
+    return Pruner(context.store, bodies, context.prices.band_thresholds)
 
 
 def erase(

@@ -4,9 +4,11 @@ A summary is one row that holds the sums of calls which no report can tell apart
 on it unchanged, because it counts as that many calls.
 """
 
+import os
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable
-from functools import cache, lru_cache
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator
+from contextlib import closing
+from functools import cache, cached_property, lru_cache, partial
 from operator import attrgetter, itemgetter
 from typing import TYPE_CHECKING, Any
 
@@ -31,7 +33,7 @@ from tokenbook.model.call import (
     Call,
     Charge,
 )
-from tokenbook.model.merge import Row, merge
+from tokenbook.model.merge import Pricer, Row, merge
 from tokenbook.model.periods import SLOT_MS, now_ms
 from tokenbook.model.usage import SETTLED
 from tokenbook.providers.bills import SKEW_MS, UNTIMED_MS, billing_day
@@ -169,40 +171,52 @@ def _sum_lines(alike: tuple[Charge, ...]) -> Charge:
     )
 
 
-class Pruner:
-    """Replaces rows of a store with summaries, and deletes their stored prompts."""
+class Plan(msgspec.Struct, gc=False):
+    """What pruning does to one batch of rows."""
 
-    def __init__(self, store: RecordStore, bodies: "BodyStore", thresholds: Thresholds) -> None:
-        self.store, self.bodies, self._thresholds = store, bodies, cache(thresholds)
+    # The batch and the rows that are related to it, and their crowded response ids.
+    rows: dict[str, Row]
+    crowded: set[str]
+    pruned_ids: list[str]
+    summaries: list[Row]
+    # Whether no row outside the batch is related to it.
+    stands_alone: bool = False
+    # The process that read the rows, and the data version that it saw.
+    read_by: tuple[int, int | None] = (0, None)
 
-    def prune(self, period: Query, forget: Collection[str]) -> None:
-        """Summarize the period's calls. Each batch is atomic, so it is safe to run this again."""
-        # Existing summaries change only if there is something to forget.
-        query = replace(period, where=() if forget else (NOT_SUMMARIES,))
-        store, end_ms, last = self.store, query.span_ms[1], None
-        size = BATCH_ROWS * (1 if store.is_shared else _LOCAL_BATCHES)
-        write = store.replace_rows if forget else store.replace_with_summaries
 
-        def plan(related: RelatedRows) -> tuple[list[Row], list[Row]]:
-            rows = self.prunable(related, lambda row: row.call.time_ms < end_ms)
-            return rows, self.summarize(rows, forget)
+class Summarizer:
+    """Decides which rows become which summaries. It writes nothing, so workers can run it."""
 
-        with store.in_bulk():
-            while True:
-                # Each batch is prepared with no lock held, which gives `serve` a chance to write.
-                with store.reading():
-                    version, batch = store.data_version(), list(store.rows(query, last, size))
-                    if not batch:
-                        return
-                    related, last = store.rows_around(batch), batch[-1].call
-                rows, summaries = plan(related)
-                with store.writing():
-                    if version is None or version != store.data_version():
-                        current = store.related_rows(records_of(batch))
-                        if current != related:
-                            rows, summaries = plan(current)
-                    self.bodies.erase(record.id for record in records_of(rows))
-                    write(rows, summaries)
+    def __init__(self, price: Pricer, thresholds: Thresholds) -> None:
+        self._price, self._find_thresholds = price, thresholds
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Summarizer, (self._price, self._find_thresholds)
+
+    @cached_property
+    def _thresholds(self) -> Thresholds:
+        return cache(self._find_thresholds)
+
+    def plans(
+        self, end_ms: int, forget: Collection[str], size: int, store: RecordStore, query: Query
+    ) -> Iterator[Plan]:
+        """Each batch is prepared with no lock held, which gives `serve` a chance to write."""
+        last = None
+        while True:
+            with store.reading():
+                version, batch = store.data_version(), list(store.rows(query, last, size))
+                if not batch:
+                    return
+                related, last = store.rows_around(batch), batch[-1].call
+            stands_alone = len(related.rows) == len(batch) and not related.crowded
+            plan = self.plan(related, end_ms, forget)
+            yield replace(plan, stands_alone=stands_alone, read_by=(os.getpid(), version))
+
+    def plan(self, related: RelatedRows, end_ms: int, forget: Collection[str]) -> Plan:
+        rows = self.prunable(related, lambda row: row.call.time_ms < end_ms)
+        ids = [row.call.id for row in rows]
+        return Plan(related.rows, set(related.crowded), ids, self.summarize(rows, forget))
 
     def summarize(self, rows: Iterable[Row], forget: Collection[str]) -> list[Row]:
         if forget:
@@ -251,7 +265,7 @@ class Pruner:
         shared = {row.call.response_id for row in staying}
         sharing = [row for row in going if row.call.response_id in shared]
         known = TombstoneIndex(tombstones_for(sharing, repeated_ids(sharing)))
-        merged = merge(records_of(staying), self.store.price, related.crowded)
+        merged = merge(records_of(staying), self._price, related.crowded)
         calls = {row.call.id: row.call for row in merged}
         affected = [
             row
@@ -261,6 +275,52 @@ class Pruner:
         ]
         needed = {tie for record in records_of(affected) for tie in _ties(record)}
         return [row for row in going if all(needed.isdisjoint(_ties(r)) for r in records_of([row]))]
+
+
+class Pruner(Summarizer):
+    """Replaces rows of a store with summaries, and deletes their stored prompts."""
+
+    def __init__(self, store: RecordStore, bodies: "BodyStore", thresholds: Thresholds) -> None:
+        super().__init__(store.price, thresholds)
+        self.store, self.bodies = store, bodies
+
+    def prune(
+        self,
+        period: Query,
+        forget: Collection[str],
+        map_spans: Callable[..., Generator[Plan, None, None]],
+    ) -> None:
+        """Summarize the period's calls. Each batch is atomic, so it is safe to run this again.
+
+        `map_spans` is that of `ledger.parallel`, which imports this package.
+        """
+        # Existing summaries change only if there is something to forget.
+        query = replace(period, where=() if forget else (NOT_SUMMARIES,))
+        store, end_ms, pruned_until_ms = self.store, query.span_ms[1], -1
+        size = BATCH_ROWS * (1 if store.is_shared else _LOCAL_BATCHES)
+        write = store.replace_rows if forget else store.replace_with_summaries
+        first_version, job = store.data_version(), partial(self.plans, end_ms, forget, size)
+
+        def is_current(plan: Plan) -> bool:
+            if (version := store.data_version()) is None:
+                return False
+            if plan.read_by[0] == os.getpid():
+                return plan.read_by[1] == version
+            # A worker reads ahead, so the batches before this one must not have affected it.
+            is_later = min([row.call.time_ms for row in plan.rows.values()]) > pruned_until_ms
+            return version == first_version and plan.stands_alone and is_later
+
+        with store.in_bulk(), closing(map_spans(store, query, job, Plan, True, size)) as plans:
+            for plan in plans:
+                with store.writing():
+                    if not is_current(plan):
+                        now = store.related_rows(records_of(plan.rows.values()))
+                        if now.rows != plan.rows or set(now.crowded) != plan.crowded:
+                            plan = self.plan(now, end_ms, forget)
+                    rows = [plan.rows[each] for each in plan.pruned_ids]
+                    self.bodies.erase(record.id for record in records_of(rows))
+                    write(rows, plan.summaries)
+                pruned_until_ms = max([pruned_until_ms, *(row.call.time_ms for row in rows)])
 
 
 def _ties(record: Call) -> set[str]:
