@@ -2,12 +2,15 @@ from datetime import date
 from itertools import product
 from random import Random
 
+from msgspec.structs import replace
+
 from tests.support.clickhouse import ledger_at
 from tests.support.records import NOON, finished, unchanged
 from tests.support.varied import add
 from tokenbook.config.settings import load_zone
 from tokenbook.ledger.opening import open_ledger
 from tokenbook.ledger.query import Filter, Query
+from tokenbook.ledger.sqlite import daily_rollups
 from tokenbook.model.periods import DAY_MS
 
 DAYS = None, date(2026, 9, 1), date(2026, 9, 30), date(2026, 10, 2), date(2026, 11, 30)
@@ -39,6 +42,28 @@ def test_users_months_follow_late_calls_corrections_and_a_new_zone(tmp_path):
                     query = Query(by, where, since, until, zone)
                     assert store.totals(query) == store.totals(query, scan=True)
             assert store.faults() == []
+
+
+def test_the_totals_follow_a_change_of_any_one_field(tmp_path):
+    numbers = "input_tokens", "output_tokens", "reasoning_tokens", "cache_read_tokens", "latency_ms"
+    numbers += "cache_write_tokens", "first_token_ms", "cost_nanos", "list_nanos", "likely_nanos"
+    choices = dict.fromkeys((*numbers, "held_nanos", "price_time_ms"), (None, 3, 500)) | {
+        "cost_status": ("priced", "estimated", "partial", "unknown"),
+        "list_status": (None, "estimated", "unknown"),
+        "billing": ("billed", "free", "subscription"),
+        "usage_status": ("final", "missing", "settled"),
+        "time_ms": (NOON, NOON - 40 * DAY_MS),
+        "source": ("proxy", "import"),
+        "error": (None, "timeout"),
+        "user": (None, "ann"),
+        "session": (None, "s"),
+    }
+    dice, calls = Random(1), [finished(f"c{n}") for n in range(3)]
+    with ledger_at(tmp_path, None) as store:
+        for revision, field in enumerate(list(choices) * 8, 3):
+            changes = [{field: dice.choice(choices[field]), "revision": revision} for _ in calls]
+            add(store, calls := [replace(c, **own) for c, own in zip(calls, changes, strict=True)])
+            assert daily_rollups.check(store.db) == [], field
 
 
 def test_the_ends_of_a_ledger_are_found_without_reading_it(tmp_path):

@@ -310,13 +310,15 @@ class Pruner(Summarizer):
             is_later = min([row.call.time_ms for row in plan.rows.values()]) > pruned_until_ms
             return version == first_version and plan.stands_alone and is_later
 
+        def checked(plan: Plan) -> Plan:
+            now = store.related_rows(records_of(plan.rows.values()))
+            is_same = now.rows == plan.rows and set(now.crowded) == plan.crowded
+            return plan if is_same else self.plan(now, end_ms, forget)
+
         with store.in_bulk(), closing(map_spans(store, query, job, Plan, True, size)) as plans:
-            for plan in plans:
+            for early in plans:
                 with store.writing():
-                    if not is_current(plan):
-                        now = store.related_rows(records_of(plan.rows.values()))
-                        if now.rows != plan.rows or set(now.crowded) != plan.crowded:
-                            plan = self.plan(now, end_ms, forget)
+                    plan = early if is_current(early) else checked(early)
                     rows = [plan.rows[each] for each in plan.pruned_ids]
                     self.bodies.erase(record.id for record in records_of(rows))
                     write(rows, plan.summaries)

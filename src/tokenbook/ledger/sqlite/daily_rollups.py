@@ -4,8 +4,9 @@ Days are those of the home time zone. One rollup has the dimensions with few val
 users. The users' finished days are also summed by month.
 """
 
+import re
 import sqlite3
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from datetime import date, timedelta
 from functools import lru_cache
 from itertools import chain, groupby, product
@@ -49,6 +50,9 @@ _FROM_FIELD = {
 } | {name: (name,) for name in ("cache_read_tokens", "cache_write_tokens")}
 _NOT_BILLED = [name for name in MEASURES if name.startswith(("free_", "subscription_"))]
 _OPTIONAL = {*_NOT_BILLED, *get_args(CostStatus), *chain.from_iterable(_FROM_FIELD.values())}
+# The columns that decide where a row is counted, and the words in each measure's SQL.
+_GROUPING_COLUMNS = {*_KEYS, "time_ms", "usage_status"}
+_WORDS = {name: set(re.findall(r"\w+", sql)) for name, sql in MEASURES.items()}
 
 
 @lru_cache(maxsize=256)
@@ -118,16 +122,22 @@ def count_calls(
     condition: str,
     value: str | int,
     shared: Mapping[str, object],
+    changing: Collection[str] | None = None,
 ) -> None:
     """Add the calls, or subtract them if `sign` is -1. `condition` selects them by :value.
 
     `shared` has the fields that are known to be the same in all, which need no sorting.
+    `changing` has the only columns that change between subtracting the calls and adding them.
     """
     zone, open_day = db.execute("SELECT name, open_day FROM rollup_zone").fetchone()
     slots = sorted({call.time_ms // SLOT_MS for call in calls})
     ends = slots[0], slots[-1], now_ms() // SLOT_MS
     first, last, today = (period_label("day", slot, zone) for slot in ends)
     (day, days), used = _day_sql(slots, zone), _measures_used(calls, shared)
+    if changing is not None and _GROUPING_COLUMNS.isdisjoint(changing):
+        used = tuple([name for name in used if not _WORDS[name].isdisjoint(changing)])
+    if not used:
+        return
     parameters = {"zone": zone, "value": value, "open": open_day, **days}
     same = frozenset(_KEYS.intersection(shared) | ({"day"} if first == last else set()))
     for table in DAILY:

@@ -250,13 +250,11 @@ class SqliteStore(SqliteBills, SqliteFrozenParts, SqliteReader, Store):
 
     def _write_rows(self, before: RelatedRows, after: dict[str, Row]) -> None:
         old = {key: row for key, row in before.rows.items() if after.get(key) != row}
-        changed = [after[key] for key in old if key in after]
-        rowids = self._take_out(old.values()) if old else {}
-        if gone := [rowid for key, rowid in rowids.items() if key not in after]:
-            self.db.execute(f"DELETE FROM call_rows WHERE rowid {IN_LIST}", _list_of(gone))
-        if changed:
-            ids = [row.call.id for row in changed]
-            self._update([old[key] for key in ids], changed, [rowids[key] for key in ids])
+        if gone := [row for key, row in old.items() if key not in after]:
+            rowids = _list_of(self._take_out(gone))
+            self.db.execute(f"DELETE FROM call_rows WHERE rowid {IN_LIST}", rowids)
+        if changed := [key for key in old if key in after]:
+            self._update([old[key] for key in changed], [after[key] for key in changed])
         if added := [row for key, row in after.items() if key not in before.rows]:
             self._insert(added)
         records = records_of(after.values())
@@ -360,22 +358,23 @@ class SqliteStore(SqliteBills, SqliteFrozenParts, SqliteReader, Store):
         sql = "SELECT record FROM merged_records WHERE call_id = ? ORDER BY rowid"
         return tuple(decode_record(record) for (record,) in self.db.execute(sql, (call_id,)))
 
-    def _take_out(self, rows: Collection[Row]) -> dict[str, int]:
-        """Subtract rows from the rollups and delete their records. Return their rowids, by id."""
+    def _take_out(self, rows: list[Row], changing: Collection[str] | None = None) -> list[int]:
+        """Subtract rows from the rollups and delete their records. Return their rowids."""
         ids = {"value": json_list([row.call.id for row in rows])}
         rowids = dict(self.db.execute(f"SELECT id, rowid FROM call_rows WHERE id {IN_LIST}", ids))
         listed = _list_of(rowids.values())["value"]
-        self._count(-1, [row.call for row in rows], f"rowid {IN_LIST}", listed, {})
+        self._count(-1, [row.call for row in rows], f"rowid {IN_LIST}", listed, {}, changing)
         if any(len(row.records) > 1 for row in rows):
             self.db.execute(f"DELETE FROM merged_records WHERE call_id {IN_LIST}", ids)
-        return rowids
+        return [rowids[row.call.id] for row in rows]
 
-    def _update(self, old: list[Row], new: list[Row], rowids: list[int]) -> None:
-        """Write only the columns that differ, which leaves most indexes alone."""
+    def _update(self, old: list[Row], new: list[Row]) -> None:
+        """Write only the columns that differ, which leaves most indexes and totals alone."""
         both = zip(COLUMN_NAMES, columns_of(old), columns_of(new), strict=True)
         changed = {name: now for name, was, now in both if now != was or name in DERIVED_COLUMNS}
+        rowids = self._take_out(old, changed)
         update_columns(self.db, "call_rows", changed, rowids)
-        self._take_in(new, f"rowid {IN_LIST}", _list_of(rowids)["value"], {})
+        self._take_in(new, f"rowid {IN_LIST}", _list_of(rowids)["value"], {}, changed)
 
     def _insert(self, rows: list[Row]) -> None:
         (last,) = self.db.execute("SELECT ifnull(max(rowid), 0) FROM call_rows").fetchone()
@@ -389,7 +388,12 @@ class SqliteStore(SqliteBills, SqliteFrozenParts, SqliteReader, Store):
         self._take_in(rows, "rowid > :value", last, shared)
 
     def _take_in(
-        self, rows: list[Row], condition: str, value: str | int, shared: Mapping[str, object]
+        self,
+        rows: list[Row],
+        condition: str,
+        value: str | int,
+        shared: Mapping[str, object],
+        changing: Collection[str] | None = None,
     ) -> None:
         """Store the records and tombstones of rows that were just written, and count them."""
         merged = [row for row in rows if len(row.records) > 1]
@@ -399,7 +403,7 @@ class SqliteStore(SqliteBills, SqliteFrozenParts, SqliteReader, Store):
         if tombstones := [each for call in calls if call.marks for each in read_tombstones(call)]:
             marks, details = zip(*sorted(tombstones, key=itemgetter(0)), strict=True)
             insert_columns(self.db, "pruned_marks", {"mark": marks, "detail": details}, "IGNORE")
-        self._count(1, calls, condition, value, shared)
+        self._count(1, calls, condition, value, shared, changing)
 
     def _count(
         self,
@@ -408,6 +412,7 @@ class SqliteStore(SqliteBills, SqliteFrozenParts, SqliteReader, Store):
         condition: str,
         value: str | int,
         shared: Mapping[str, object],
+        changing: Collection[str] | None,
     ) -> None:
         """Update every rollup. `condition` must match exactly these calls' rows, given :value."""
         budget_rollups.count_calls(self.db, sign, condition, value)
@@ -418,7 +423,7 @@ class SqliteStore(SqliteBills, SqliteFrozenParts, SqliteReader, Store):
             calls = [call for call in calls if call.cost_status != "priced"]
             condition += " AND cost_status != 'priced'"
         if calls:
-            daily_rollups.count_calls(self.db, sign, calls, condition, value, shared)
+            daily_rollups.count_calls(self.db, sign, calls, condition, value, shared, changing)
             hourly_rollups.count_charges(self.db, sign, calls)
 
     def find_tombstones(self, hashes: Collection[int]) -> set[Tombstone]:
