@@ -236,3 +236,10 @@ def test_a_record_without_a_required_field_is_rejected(field):
     del fields[field]
     with pytest.raises(msgspec.ValidationError, match=f"missing required field `{field}`"):
         msgspec.json.decode(msgspec.json.encode(fields), type=Call)
+
+
+def test_an_import_that_was_not_timed_keeps_the_latency_of_a_span():
+    exchange = finished("a", "r", source="import", latency_ms=None)
+    span = finished("b", "r", source="otel", retold=True, span_id="s", latency_ms=1234)
+    assert [row.latency_ms for row in rows(exchange, span)] == [1234]
+    assert [row.latency_ms for row in rows(replace(exchange, latency_ms=9), span)] == [9]

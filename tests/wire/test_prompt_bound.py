@@ -158,4 +158,16 @@ def test_a_damaged_file_is_never_an_error():
 @pytest.mark.parametrize("escaped", [True, False])
 def test_other_scripts_count_the_same_however_the_json_spells_them(escaped):
     body = json.dumps({"content": "한" * 10_000}, ensure_ascii=escaped).encode()
-    assert 14_500 < prompt_bound(body, image_rule("")).tokens < 15_500
+    # 30,000 bytes of Korean, and `{"content": ""}`, which has 8 letters or spaces and 7 symbols.
+    assert prompt_bound(body, image_rule("")).tokens == 15_000 + 3 + 7
+
+
+@pytest.mark.parametrize("escaped", [True, False])
+@pytest.mark.parametrize("label", ["€", "é", "서울", "abcdefghi"])
+def test_no_width_of_a_tables_rows_changes_the_count(escaped, label):
+    sixths_of_label = 2 * len(label) if label.isascii() else 3 * len(label.encode())
+    for digits in range(1, 60):
+        for rows in (2045, 5410):
+            body = json.dumps((label + "7" * digits + ",") * rows, ensure_ascii=escaped).encode()
+            sixths = rows * (sixths_of_label + 6 * (digits + 1)) + 2 * 6
+            assert prompt_bound(body, image_rule("")).tokens == -(-sixths // 6)

@@ -160,6 +160,10 @@ def _merge_row(records: list[Call], price: Pricer) -> Row:
     kept = {field: getattr(origin, field) for field in _FROM_ORIGIN} if best is not origin else {}
     if not best.response_id:
         kept["response_id"] = next(filter(None, (each.response_id for each in records)), None)
+    if origin.latency_ms is None:  # It was imported, and a log or a span may have timed it.
+        timed = (r for r in records if r.latency_ms is not None and _adds_tags(r, origin))
+        if log := next(timed, None):
+            kept |= {"latency_ms": log.latency_ms, "first_token_ms": log.first_token_ms}
     if best.retold and not origin.retold:
         kept |= {"status": origin.status, "error": origin.error}
     return Row(replace(best, account=account, **kept), tuple(records))

@@ -128,14 +128,11 @@ def fingerprint(identities: list[bytes]) -> str:
 
 def _text_tokens(text: bytes) -> int:
     """Count a token per three letters or spaces, per two non-ASCII bytes, and per other byte."""
-    sample, size = sample_bytes(text), len(text)
-    # Python's `json` writes non-ASCII text as escapes. A few are not worth decoding.
-    few = len(sample) // 20
-    if sample.count(b"\\") > few and sample.count(b"u") > few and text.isascii():
-        pieces = sample_pieces(text)
-        text = pieces.decode("raw_unicode_escape", "replace").encode(errors="surrogatepass")
-        sample, size = sample_bytes(text), size * len(text) // len(pieces)
-    others = sample.translate(None, _LETTERS)
-    symbols = len(others.translate(None, _NOT_ASCII))
-    sixths = 2 * (len(sample) - len(others)) + 3 * (len(others) - symbols) + 6 * symbols
-    return -(-sixths * size // (6 * len(sample))) if text else 0
+    # Python's `json` writes non-ASCII text as escapes. Any that the sample misses only count more.
+    if b"\\u" in sample_pieces(text) and text.isascii():
+        text = text.decode("raw_unicode_escape", "replace").encode(errors="surrogatepass")
+    # Every byte is counted, since a sample of a table could fall on one column.
+    others = text.translate(None, _LETTERS)
+    symbols = len(others if others.isascii() else others.translate(None, _NOT_ASCII))
+    sixths = 2 * (len(text) - len(others)) + 3 * (len(others) - symbols) + 6 * symbols
+    return -(-sixths // 6)
