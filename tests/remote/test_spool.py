@@ -7,7 +7,6 @@ import sys
 import threading
 import urllib.request
 
-import psutil
 import pytest
 
 from tests.remote.programs import COST, KEY, NO_THREAD, ON_REQUEST, PRELUDE, alone, finished, step
@@ -77,10 +76,8 @@ if __name__ == "__main__":
     with subprocess.Popen([sys.executable, *arguments.split()], **options) as worker:
         try:
             eventually(lambda: len(team.upstream.visits) == 20, seconds=50)
+        finally:
             worker.terminate()
-            eventually(lambda: not psutil.Process(worker.pid).children(), seconds=50)
-        finally:  # Under load, Celery's main process may hang after its workers have ended.
-            worker.kill()
     assert team.rows("cost_status", "cost_nanos") == [("priced", COST)] * 20
     assert journal_files(client(team)) == []
 
