@@ -1,7 +1,7 @@
 """Prepares a request for its provider: splits off its tags, reads its body and admits the call."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import lru_cache, partial
 
 from multidict import CIMultiDict
@@ -25,7 +25,12 @@ from tokenbook.proxy.http.memory import (
     UNCOUNTED_BYTES,
     BodyMemory,
 )
-from tokenbook.proxy.http.messages import HOP_BY_HOP_HEADERS, WriteBatcher, drop_connection_headers
+from tokenbook.proxy.http.messages import (
+    HOP_BY_HOP_HEADERS,
+    SMALL_BYTES,
+    WriteBatcher,
+    drop_connection_headers,
+)
 from tokenbook.proxy.http.server import HttpServer
 from tokenbook.proxy.relay import Relay
 from tokenbook.proxy.sender import Sender
@@ -155,17 +160,22 @@ class Forwarder:
         is_slow = authorized and authorized.is_slow_to_check(request.headers, body)
         if is_slow or (endpoint and endpoint.spec.read_details):
             self._server.spawn(request.exchange, self._inspect_in_thread(request, body))
-        else:
-            self._start_relay(request, _inspect(request, body))
+        elif len(body) <= SMALL_BYTES:
+            self._server.run_in_steps(request.exchange, self._steps(request, body))
+        else:  # Here it is the body that should stay in the caches.
+            list(self._steps(request, body))
 
     async def _inspect_in_thread(self, request: UpstreamRequest, body: bytes) -> None:
         inspected = await asyncio.to_thread(_inspect, request, body)
         if not request.exchange.is_finished:
-            self._start_relay(request, inspected)
+            list(self._steps(request, body, inspected))
 
-    def _start_relay(self, request: UpstreamRequest, inspected: _InspectedBody) -> None:
+    def _steps(
+        self, request: UpstreamRequest, body: bytes, inspected: _InspectedBody | None = None
+    ) -> Iterator[None]:
+        """Inspect the body, prepare the call, admit it, and start its relay."""
         exchange, upstream, headers = request.exchange, request.upstream, request.headers
-        body, fields, withhold_usage = inspected
+        body, fields, withhold_usage = inspected or _inspect(request, body)
         endpoint = request.endpoint
         is_call = endpoint is not None
         sender = Sender(exchange, upstream, request.path_and_query, headers, body, is_call)
@@ -174,16 +184,19 @@ class Forwarder:
         # A poll writes no start record that could fail, so its results would pile up in memory.
         if exchange.method == "GET":
             check_journal(self._recorder.journal)
+        yield
         to, query, tags = upstream.destination, request.query, request.tags
         sent = CallRequest(to, endpoint, fields, headers, query, tags, body, request.key_name)
         sent.may_cap, sent.stream_reader = True, OWN_READER
         sent.caller_headers, sent.caller_user = exchange.headers, request.caller_user
         call = self._recorder.prepare_call(sent, settle_later=self._settle_later)
+        yield
         if isinstance(call, PendingCall):
             if not (admitted := call.at_once()):
                 relay = partial(self._relay, request, sender, sent, withhold_usage=withhold_usage)
                 return self._server.spawn(exchange, self._wait_for_hold(exchange, call, relay))
             call = admitted
+            yield
         return self._relay(request, sender, sent, call, withhold_usage)
 
     async def _wait_for_hold(

@@ -8,7 +8,7 @@ import socket
 import ssl
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Coroutine
+from collections.abc import AsyncIterator, Coroutine, Iterator
 from contextlib import asynccontextmanager, closing, suppress
 from typing import Any, cast
 
@@ -42,6 +42,7 @@ class HttpServer(ABC):
         self.writes, self.request_memory = WriteBatcher(), BodyMemory()
         self.connections: set[ClientConnection] = set()
         self.tasks: set[asyncio.Task[None]] = set()
+        self._stepping: list[tuple[Exchange, Iterator[None]]] = []
         self.is_draining = False
         # The seconds counted by `tick`.
         self.clock = 0
@@ -121,6 +122,30 @@ class HttpServer(ABC):
 
         self.tasks.add(task := self.loop.create_task(work))
         task.add_done_callback(done)
+
+    def run_in_steps(self, exchange: Exchange, steps: Iterator[None]) -> None:
+        """Handle the rest of a request along with the others of this iteration of the event loop.
+
+        All take their first step, then all their second, and so on. The code of one step stays in
+        the CPU's caches, where that of a whole request does not. No I/O happens between steps.
+        """
+        if not self._stepping:
+            self.loop.call_soon(self._take_steps)
+        self._stepping.append((exchange, steps))
+
+    def _take_steps(self) -> None:
+        waiting = [each for each in self._stepping if not each[0].is_finished]
+        self._stepping = []
+        while waiting:
+            going_on = []
+            for each in waiting:
+                try:
+                    if next(each[1], True) is None:
+                        going_on.append(each)
+                except Exception as error:
+                    self.handle_error(each[0], error)
+            waiting = going_on
+        self.writes.flush()
 
     def tick(self, seconds: int) -> None:
         """Check every connection's deadline in one pass, which is cheaper than a timer each."""
