@@ -32,7 +32,6 @@ parser = argparse.ArgumentParser(prog="python -m bench")
 parser.add_argument("--peers", nargs="*", choices=proxies.PEERS, default=list(proxies.PEERS))
 parser.add_argument("--rounds", type=int, default=5)
 parser.add_argument("--seconds", type=float, default=2)
-parser.add_argument("--calls", type=int, default=200_000)
 parser.add_argument("--seed", type=int, default=1)
 
 PARTS = {
@@ -51,7 +50,6 @@ PARTS = {
     "agents": imports.agents,
     "history": history.run,
     "bills": cloud_bills.run,
-    "commands": lambda folder: in_process.commands(folder, options.calls),
     "features": lambda _: features.run(servers.PEER_ENVIRONMENTS / "ledgers"),
     "status": lambda _: status.run(servers.PEER_ENVIRONMENTS / "ledgers"),
     "month": lambda _: month_end.run(servers.PEER_ENVIRONMENTS / "ledgers"),

@@ -1,11 +1,8 @@
-"""Compares `tokenbook.meter` with genai-prices, and times the commands on a large ledger."""
+"""Compares `tokenbook.meter` with genai-prices, and writes sample exchanges."""
 
 import json
 import os
 import statistics
-import subprocess
-import sys
-import time
 import timeit
 from datetime import UTC, datetime, timedelta
 from random import Random
@@ -53,43 +50,3 @@ def write_exchanges(path, calls):
             moment = start + timedelta(days=90 * number / calls)
             line = {"url": URL, "status": 200, "time": moment.isoformat(), "tags": tags}
             print(json.dumps(line | {"body": json.dumps(body)}), file=file)
-
-
-def commands(folder, calls):
-    exchanges = folder / "exchanges.jsonl"
-    write_exchanges(exchanges, calls)
-    days = (datetime(2026, 10, 1, tzinfo=UTC) + timedelta(number) for number in range(90))
-    lines = (f"{day:%Y-%m-%d},{model},1.25\n" for day in days for model in MODELS)
-    (folder / "bill.csv").write_text("date,item,amount\n" + "".join(lines))
-
-    def timed(command):
-        began = time.perf_counter()
-        subprocess.run(
-            [sys.executable, "-m", "tokenbook", *command.split()],
-            env=os.environ | {"TOKENBOOK_HOME": str(folder)},
-            cwd=folder,
-            stdout=subprocess.DEVNULL,
-            check=True,
-        )
-        print(f"| `{command}` | {time.perf_counter() - began:.2f} s |", flush=True)
-
-    print(f"| Whole process, {calls:,} calls | |\n| --- | ---: |")
-    for command in (
-        f"import {exchanges.name}",
-        "report",
-        "report --by user",
-        "report --by user,model",
-        "calls",
-        "calls --format jsonl",
-        "prices gpt-5",
-        "export --format jsonl",
-        "export --format focus",
-        "reconcile openai --file bill.csv",
-        "statement 2026-11 --by user",
-        "doctor",
-        "reprice",
-    ):
-        timed(command)
-    price = '[[prices]]\nprovider = "openai"\nmodel = "unlisted"\ninput = 1\noutput = 2\n'
-    (folder / "tokenbook.toml").write_text(price)
-    timed("reprice --apply")
