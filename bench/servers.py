@@ -66,7 +66,8 @@ class Server:
         return [self.process, *self.process.children(recursive=True)]
 
     def cpu_seconds(self):
-        return sum(sum(member.cpu_times()[:2]) for member in self.tree())
+        """With that of children that have ended, or the sum would fall when one does."""
+        return sum(sum(member.cpu_times()[:4]) for member in self.tree())
 
 
 def free_port():
