@@ -114,8 +114,6 @@ class BudgetScope:
 
     def allowance_of(self, call: Call, is_any_model: bool = False) -> str | None:
         """With `is_any_model`, the call may be served by whatever model `where` names."""
-        if self.covers_all and (per := self.budget.per):
-            return str(self._read_call(call, per) or _DEFAULTS.get(per, SHARED))
         is_open = is_any_model and "model" in self.budget.where
         return self.allowance(partial(self._read_call, call), ("model",) if is_open else ())
 
